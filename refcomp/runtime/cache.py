@@ -1,0 +1,82 @@
+"""The disk cache: build products, named by a hash of everything that went into them.
+
+An entry is one file: the product, then its SHA-256. Loaders ignore bytes that follow a shared
+library, so an entry can be opened where it lies. A damaged entry is a miss.
+"""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import functools
+import hashlib
+import os
+import shutil
+import tempfile
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+_DIGEST_BYTES = hashlib.sha256().digest_size
+
+
+@dataclass(frozen=True)
+class Entry:
+    path: Path
+    content: bytes
+    was_cached: bool
+
+
+def folder() -> Path:
+    """The cache folder, which exists and is writable."""
+    if not (chosen := os.environ.get("REFCOMP_CACHE_DIR")):
+        import platformdirs  # 10 ms, so only when it is needed
+
+        chosen = platformdirs.user_cache_dir("refcomp")
+    path = Path(chosen).expanduser().absolute()
+    with contextlib.suppress(OSError):
+        path.mkdir(mode=0o700, parents=True, exist_ok=True)
+    return path if path.is_dir() and os.access(path, os.W_OK) else _stand_in_for(path)
+
+
+@functools.cache
+def _stand_in_for(unusable: Path) -> Path:
+    warnings.warn(
+        f"refcomp cannot write to its cache folder {unusable}, so this process compiles "
+        "everything anew. Set REFCOMP_CACHE_DIR to a writable folder.",
+        stacklevel=2,
+    )
+    path, owner = tempfile.mkdtemp(prefix="refcomp-"), os.getpid()
+    atexit.register(lambda: os.getpid() == owner and shutil.rmtree(path, ignore_errors=True))
+    return Path(path)
+
+
+def key(*parts: str | bytes) -> str:
+    """A name for whatever is built from exactly these parts."""
+    digest = hashlib.sha256()
+    for part in parts:
+        data = part.encode() if isinstance(part, str) else part
+        digest.update(len(data).to_bytes(8, "little") + data)
+    return digest.hexdigest()[:40]
+
+
+def fetch(name: str, build: Callable[[], bytes]) -> Entry:
+    """The entry called `name`, built and stored first if it is absent or damaged."""
+    path = folder() / name
+    with contextlib.suppress(OSError):
+        stored = path.read_bytes()
+        content, digest = stored[:-_DIGEST_BYTES], stored[-_DIGEST_BYTES:]
+        if hashlib.sha256(content).digest() == digest:
+            return Entry(path, content, was_cached=True)
+    content = build()
+    # Processes may race here: each writes a file of its own, and renaming is atomic.
+    descriptor, draft = tempfile.mkstemp(dir=path.parent, prefix=".draft-")
+    try:
+        with open(descriptor, "wb") as file:
+            file.write(content + hashlib.sha256(content).digest())
+        os.replace(draft, path)
+    except BaseException:
+        os.unlink(draft)
+        raise
+    return Entry(path, content, was_cached=False)
