@@ -1,0 +1,28 @@
+/* What the native runtime offers. A module is handed an rc_runtime, and does not link to it. */
+#pragma once
+#include "base.h"
+
+typedef void (*rc_task)(const void *context, i64 begin, i64 end);
+
+/* Strides count elements. One of them is 1, and the other is a valid BLAS leading dimension.
+   The stride along an extent of 1 is ignored. */
+typedef struct {
+    const void *data;
+    i64 row_stride, column_stride;
+} rc_matrix;
+
+typedef struct rc_runtime {
+    /* Covers [0, items) in chunks of at least `grain` items, and returns when all are done. */
+    void (*parallel)(rc_task task, const void *context, i64 items, i64 grain);
+
+    /* Scratch for one call, aligned to 64 bytes, or NULL if there is no memory. */
+    void *(*allocate)(i64 bytes);
+
+    /* Gives back what `allocate` returned, which may be NULL. */
+    void (*release)(void *block);
+
+    /* c[m, n] = a[m, k] @ b[k, n], where m, n, k >= 1 and itemsize is 4 or 8. `batch` has
+       `batch_rank` rows of: extent, stride of a, stride of b, stride of c, in elements. */
+    void (*matmul)(int itemsize, i64 m, i64 n, i64 k, rc_matrix a, rc_matrix b, void *c,
+                   i64 c_row_stride, int batch_rank, const i64 *batch);
+} rc_runtime;

@@ -1,0 +1,195 @@
+"""Finds the C compiler, builds shared libraries through the disk cache, and loads them."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, cast
+
+from refcomp.errors import RefcompError
+from refcomp.runtime import cache
+
+INCLUDE = Path(__file__).with_name("include")
+
+_FLAGS = (
+    *("-std=gnu11", "-O2", "-pipe", "-fPIC", "-shared"),
+    # Without these two, sqrt is a call and a select is a branch. No result changes.
+    *("-fno-math-errno", "-fno-trapping-math"),
+    # NumPy's integers wrap, and it rounds after every operation.
+    *("-fwrapv", "-ffp-contract=off"),
+    # Vectors are passed only within a module, so their calling convention does not matter.
+    "-Wno-psabi",
+    "-Werror=implicit-function-declaration",
+)
+
+# Reading libc and libm takes the linker 13 ms of an empty module's 40. The process has them
+# loaded already, and their symbols are found there.
+_MODULE_LINKING = (
+    ("-nostdlib", "-fno-stack-protector", "-lgcc") if sys.platform == "linux" else ("-lm",)
+)
+
+# The lines of /proc/cpuinfo that say what "native" means, on x86, Arm, POWER and RISC-V.
+_CPU_FIELDS = {
+    *("vendor_id", "cpu family", "model", "flags"),
+    *("CPU implementer", "CPU part", "Features"),
+    *("cpu", "isa"),
+}
+
+# Enough of a compiler's complaints to show the first error in its context.
+_DIAGNOSTIC_LINES = 30
+
+_COMPILER_ADVICE = "Install GCC or Clang, or set CC to the command that runs one."
+
+
+@dataclass(frozen=True)
+class _Compiler:
+    command: tuple[str, ...]
+    identity: str
+    """Changes whenever the same source could build into something else."""
+
+    def run(self, arguments: Sequence[str], source: str) -> str:
+        try:
+            result = subprocess.run(
+                [*self.command, f"-I{INCLUDE}", *arguments],
+                input=source,
+                capture_output=True,
+                encoding="utf-8",
+                errors="replace",
+            )
+        except OSError as error:
+            cause = f"The C compiler {self.command[0]} could not be started: {error}."
+            raise RefcompError(cause, _COMPILER_ADVICE) from None
+        if result.returncode != 0:
+            heading = f"The C compiler {self.command[0]} failed with status {result.returncode}."
+            raise RefcompError(
+                "\n".join([heading, *result.stderr.splitlines()[:_DIAGNOSTIC_LINES]]),
+                "Check that CC names a working GCC or Clang. If it does, this is a bug in refcomp.",
+            )
+        return result.stdout
+
+
+def _compiler() -> _Compiler:
+    return _find_compiler(os.environ.get("CC", "").strip(), os.environ.get("PATH"))
+
+
+@functools.cache
+def _find_compiler(setting: str, search_path: str | None) -> _Compiler:
+    find = functools.partial(shutil.which, path=search_path)
+    try:
+        words = shlex.split(setting) or [next(filter(find, ("cc", "gcc", "clang")), "cc")]
+    except ValueError as error:
+        raise RefcompError(f"CC={setting} is not a command: {error}.", _COMPILER_ADVICE) from None
+    if not (program := find(words[0])):
+        raise RefcompError(f"The C compiler {words[0]} was not found.", _COMPILER_ADVICE)
+    has_target = any(word.startswith(("-march=", "-mcpu=")) for word in words)
+    command = (os.path.abspath(program), *words[1:], *_FLAGS, *(() if has_target else _native()))
+    # Asking for the version would cost a process on every cache hit. Every word is tried,
+    # because the first may be a launcher such as ccache.
+    stamps = [_stamp(path) for path in map(find, words) if path]
+    return _Compiler(command, cache.key(*command, *stamps, _describe_cpu(), _hash_headers()))
+
+
+def _stamp(path: str) -> str:
+    status = os.stat(path)
+    return f"{os.path.realpath(path)} {status.st_size} {status.st_mtime_ns}"
+
+
+def _native() -> tuple[str, ...]:
+    machine = platform.machine().lower()
+    if machine in ("x86_64", "amd64"):
+        return ("-march=native",)
+    return ("-mcpu=native",) if machine.startswith(("aarch64", "arm64", "ppc")) else ()
+
+
+@functools.cache
+def _describe_cpu() -> str:
+    with contextlib.suppress(OSError), open("/proc/cpuinfo") as file:
+        first_cpu = itertools.takewhile(str.strip, file)
+        if lines := [line for line in first_cpu if line.split(":")[0].strip() in _CPU_FIELDS]:
+            return "".join(lines)
+    # Nothing is known about the CPU, so share nothing with other machines.
+    return f"{platform.machine()} {platform.node()}"
+
+
+def _hash_headers() -> str:
+    headers = sorted(INCLUDE.glob("*.h"))
+    return cache.key(*(part for path in headers for part in (path.name, path.read_bytes())))
+
+
+def vector_bytes() -> int:
+    """The width of the registers that this compiler uses on this CPU: 16, 32 or 64."""
+    return _vector_bytes(_compiler())
+
+
+@functools.cache
+def _vector_bytes(compiler: _Compiler) -> int:
+    def ask() -> bytes:
+        output = compiler.run(["-E", "-P", "-x", "c", "-"], '#include "base.h"\nRC_VECTOR_BYTES')
+        if not (width := output.strip()[-2:]).isdigit():
+            raise RefcompError(f"{compiler.command[0]} is not a C compiler.", _COMPILER_ADVICE)
+        return width.encode()
+
+    return int(cache.fetch(f"{compiler.identity}.width", ask).content)
+
+
+def build(source: str, linking: Sequence[str] = _MODULE_LINKING) -> cache.Entry:
+    """The shared library that `source` builds into. A cache hit starts no process."""
+    compiler = _compiler()
+
+    def compile_source() -> bytes:
+        with tempfile.TemporaryDirectory(prefix=".build-", dir=cache.folder()) as folder:
+            library = Path(folder, "module.so")
+            compiler.run(["-o", str(library), "-x", "c", "-", *linking], source)
+            if not library.exists():
+                raise RefcompError(f"{compiler.command[0]} built nothing.", _COMPILER_ADVICE)
+            return library.read_bytes()
+
+    return cache.fetch(f"{cache.key(compiler.identity, *linking, source)}.so", compile_source)
+
+
+def backend() -> Any:
+    """cffi's lower half, which imports in 1 ms where cffi and its C parser take 31."""
+    try:
+        import _cffi_backend
+    except ImportError:
+        raise RefcompError(
+            "The C emitter needs cffi, which is not installed.", "Run: pip install cffi"
+        ) from None
+    return _cffi_backend
+
+
+@functools.cache
+def _share_libm() -> object:
+    """Modules look for libm among the global symbols, where an embedded Python has not put it."""
+    with contextlib.suppress(OSError):
+        return backend().load_library("libm.so.6", os.RTLD_NOW | os.RTLD_GLOBAL)
+    return None
+
+
+def load(entry: cache.Entry, name: str) -> Callable[[bytes], int]:
+    """The library's `int name(const char *packed_arguments)`. Calling it releases the GIL."""
+    cffi = backend()
+    _share_libm()
+    try:
+        library = cffi.load_library(str(entry.path), os.RTLD_NOW | os.RTLD_LOCAL)
+    except OSError as error:
+        raise RefcompError(
+            f"A compiled module could not be loaded: {error}",
+            "Set REFCOMP_CACHE_DIR to a folder on a file system that allows programs to run.",
+        ) from None
+    text = cffi.new_pointer_type(cffi.new_primitive_type("char"))
+    signature = cffi.new_function_type((text,), cffi.new_primitive_type("int"))
+    # The finaliser does nothing but hold the library, which unloads with its last function.
+    function = cffi.gcp(library.load_function(signature, name), lambda _: library)
+    return cast(Callable[[bytes], int], function)
