@@ -1,0 +1,1 @@
+"""The CUDA driver, device memory and DLPack, without torch."""

@@ -1,0 +1,78 @@
+"""A private cache for the run, the `gpu` marker and the `backend` fixture."""
+
+import functools
+import importlib.util
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+
+DEPENDENCIES = {"numpy": "numpy", "c": "cffi", "triton": "triton"}
+
+
+@functools.cache
+def has_gpu():
+    if importlib.util.find_spec("cuda") is None:
+        return False
+    # In a child, so that tests which fork do not inherit a started driver. It asks the driver and
+    # not refcomp, so that a fault of ours fails the GPU tests and does not skip them.
+    probe = "import ctypes, sys; sys.exit(ctypes.CDLL('libcuda.so.1').cuInit(0) != 0)"
+    return subprocess.run([sys.executable, "-c", probe], capture_output=True).returncode == 0
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "gpu: needs a CUDA GPU, and is skipped without one")
+    if not os.environ.get("REFCOMP_CACHE_DIR"):
+        folder = os.environ["REFCOMP_CACHE_DIR"] = tempfile.mkdtemp(prefix="refcomp-tests-")
+        config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
+    if not has_gpu():
+        os.environ.setdefault("TRITON_INTERPRET", "1")
+    # JAX would otherwise take three quarters of the GPU's memory when it starts.
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not has_gpu():
+        pytest.skip("needs a CUDA GPU")
+
+
+@pytest.fixture(params=list(DEPENDENCIES))
+def backend(request):
+    """The name of each backend whose dependency is installed."""
+    dependency = DEPENDENCIES[request.param]
+    if importlib.util.find_spec(dependency) is None:
+        pytest.skip(f"needs {dependency}")
+    return request.param
+
+
+@pytest.fixture(params=["interpreter", pytest.param("cuda", marks=pytest.mark.gpu)])
+def machine(request, monkeypatch):
+    """Each machine that can run Triton kernels here."""
+    pytest.importorskip("triton")
+    from emitters.triton import machines
+
+    monkeypatch.setenv("TRITON_INTERPRET", "1" if request.param == "interpreter" else "0")
+    return machines.current()
+
+
+@pytest.fixture
+def run_python(tmp_path):
+    """Run a script in a fresh process, with more environment variables, and give its output."""
+
+    def run(script, **environment):
+        path = tmp_path / "script.py"
+        path.write_text(script)
+        search = [str(Path(__file__).parent.parent), os.environ.get("PYTHONPATH")]
+        variables = {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, search))}
+        done = subprocess.run(
+            [sys.executable, path], env=variables | environment, capture_output=True, text=True
+        )
+        assert done.returncode == 0, done.stderr
+        assert "Exception ignored" not in done.stderr, done.stderr
+        return done.stdout
+
+    return run
