@@ -1,0 +1,123 @@
+"""The interpreted machine: Triton's interpreter on host memory, to check kernels without a GPU.
+
+We drive the interpreter ourselves. Its own launcher wants torch's tensors, guesses the types of
+scalars, and patches the language anew at every call of a helper.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import threading
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import triton
+import triton.language as tl
+from triton.runtime import interpreter
+
+from emitters.triton.interpreter_numerics import LIBDEVICE, correct_builder
+from emitters.triton.machines import Launcher
+from emitters.triton.source import KernelSource, define, parameter_format
+
+_ALIGNMENT = 256
+# Fresh memory reads as NaN or -1, so a kernel that counts on zeros fails here as on a GPU.
+_POISON = 0xFF
+
+# The interpreter keeps the running program's index, and its patches, in global state.
+_running = threading.RLock()
+
+
+class HostBlock:
+    __slots__ = ("_bytes", "pointer")
+
+    def __init__(self, nbytes: int) -> None:
+        self._bytes = np.full(nbytes + _ALIGNMENT, _POISON, np.uint8)
+        address: int = self._bytes.ctypes.data
+        self.pointer = address + -address % _ALIGNMENT
+
+
+class Interpreter:
+    interpreted = True
+    allocate = staticmethod(HostBlock)
+
+    def load(self, kernels: Sequence[KernelSource]) -> list[Launcher]:
+        with _running:
+            return [_InterpretedLauncher(kernel) for kernel in kernels]
+
+    def copy_in(self, pointer: int, host_address: int, nbytes: int) -> None:
+        ctypes.memmove(pointer, host_address, nbytes)
+
+    def copy_out(self, host_address: int, pointer: int, nbytes: int) -> None:
+        ctypes.memmove(host_address, pointer, nbytes)
+
+
+class _InterpretedLauncher:
+    was_cached = False
+
+    def __init__(self, kernel: KernelSource) -> None:
+        self._kernel = kernel
+        self._function = _rewritten(define(kernel, _REPLACEMENTS).fn)
+        self._types = [(parameter_format(k), tl.str_to_ty(k, None)) for k in kernel.signature]
+
+    def __call__(self, programs: int, /, *arguments: float) -> None:
+        for position in self._kernel.aligned:
+            # A GPU would fault, or compute something else.
+            if programs and arguments[position] % 16:
+                raise ValueError(f"Argument {position} of {self._kernel.name} is not aligned")
+        builder = interpreter.interpreter_builder
+        with _running, _interpreting():
+            values = [
+                tl.tensor(interpreter.TensorHandle(np.array([value], code), kind), kind)
+                for value, (code, kind) in zip(arguments, self._types, strict=True)
+            ]
+            builder.set_grid_dim(programs, 1, 1)
+            for program in range(programs):
+                builder.set_grid_idx(program, 0, 0)
+                self._function(*values)
+
+
+@functools.cache
+def _rewritten(function: Callable[..., Any]) -> Any:
+    return interpreter.FunctionRewriter(function).rewrite_ast()
+
+
+def _call_helper(helper: Any, /, *arguments: Any, **keywords: Any) -> Any:
+    return _rewritten(helper.fn)(*arguments, **keywords)
+
+
+def _loop(*bounds: Any, step: Any = None, **hints: Any) -> Iterator[Any]:
+    """A loop whose index has the type that it has when compiled, and is not a Python int."""
+    bounds = bounds if step is None else (*bounds, step)
+    semantic = interpreter.interpreter_semantic
+    kinds = [semantic.to_tensor(bound).dtype for bound in bounds]
+    kind = functools.reduce(semantic.integer_promote_impl, kinds, tl.int32)
+    for index in range(*bounds):
+        data = np.array([index], interpreter._get_np_dtype(kind))
+        yield tl.tensor(interpreter.TensorHandle(data, kind), kind)
+
+
+_REPLACEMENTS = (("libdevice", LIBDEVICE), ("range", _loop))
+
+
+@contextlib.contextmanager
+def _interpreting() -> Iterator[None]:
+    """Patch Triton's language so that calling a kernel's function runs one program."""
+    patches = interpreter._patch_lang(SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
+    try:
+        # Which of the two `@triton.jit` made depends on the environment when it ran.
+        patches.set_attr(triton.JITFunction, "__call__", _call_helper)
+        patches.set_attr(interpreter.InterpretedFunction, "__call__", _call_helper)
+        # Triton 3.6 calls int() on an array of one element, which NumPy 2.4 refuses.
+        patches.set_attr(tl.tensor, "__index__", lambda self: int(self.handle.data.item()))
+        patches.set_attr(tl, "range", _loop)
+        correct_builder(patches)
+        with np.errstate(all="ignore"), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        patches.restore()
