@@ -257,7 +257,8 @@ else:
         cupy = pytest.importorskip("cupy")
         theirs = cupy.asarray(sample())[::-1, 1:]
         ours = devices.to_device(theirs, "cuda")
-        assert ours.pointer == theirs.data.ptr
+        assert ours.pointer == theirs.data.ptr == cupy.asarray(ours).data.ptr
+        assert ours.strides == theirs.strides
         assert_same(np.asarray(ours), sample()[::-1, 1:])
         view = device_view(sample(), LAYOUTS["sliced"])
         for shared in (cupy.from_dlpack(view), cupy.asarray(view)):

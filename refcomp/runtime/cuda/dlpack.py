@@ -119,7 +119,10 @@ def read_capsule(capsule: object) -> Description:
             "Move it there, or choose the device with CUDA_VISIBLE_DEVICES.",
         )
     dtype, ndim = _dtype(tensor.code, tensor.bits, tensor.lanes), tensor.ndim
-    strides = tuple([s * dtype.itemsize for s in tensor.strides[:ndim]]) if tensor.strides else None
+    strides = None
+    if tensor.strides:
+        # CuPy divides a negative stride by the item size as if unsigned. Wrapping undoes that.
+        strides = tuple(ctypes.c_int64(s * dtype.itemsize).value for s in tensor.strides[:ndim])
     pointer = (tensor.data or 0) + tensor.byte_offset
     shape = tuple(tensor.shape[:ndim]) if ndim else ()
     return Description(pointer, shape, dtype, strides, not flags & _READ_ONLY)
