@@ -1,0 +1,327 @@
+"""The text of a matrix product's kernel, for given sizes and strides."""
+
+from __future__ import annotations
+
+import math
+import textwrap
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from emitters.triton.source import KernelSource
+
+# A dtype's name in a signature. In the language it has NumPy's name.
+_TYPES = {"float16": "fp16", "bfloat16": "bf16", "float32": "fp32", "float64": "fp64"}
+
+# An H100's. On another GPU the kernels are as right, and less evenly spread.
+_MULTIPROCESSORS = 132
+# The least size that tl.dot takes along any axis.
+_SMALLEST_TILE = 16
+# Programs go down this many rows of tiles before moving right, so that they share the L2 cache.
+_GROUP_ROWS = 8
+
+
+@dataclass(frozen=True)
+class Tiles:
+    m: int
+    n: int
+    k: int
+    warps: int
+    stages: int
+
+
+# Largest first. The first that gives most multiprocessors a tile is taken. Each leading entry
+# was the fastest of four to seven tried on an H200, at 8192³ in bfloat16 and 4096³ otherwise.
+_HALF_TILES = (
+    Tiles(128, 256, 64, 8, 4),
+    Tiles(128, 128, 64, 8, 4),
+    Tiles(64, 128, 64, 4, 4),
+    Tiles(64, 64, 64, 4, 4),
+)
+_TF32_TILES = (Tiles(256, 128, 32, 8, 3), Tiles(128, 128, 32, 8, 3), Tiles(64, 64, 32, 4, 3))
+_SINGLE_TILES = (Tiles(128, 64, 32, 4, 3), Tiles(64, 64, 32, 4, 3), Tiles(32, 32, 32, 4, 3))
+_DOUBLE_TILES = (Tiles(128, 64, 16, 4, 3), Tiles(64, 64, 16, 4, 3), Tiles(32, 32, 32, 4, 3))
+_BUSY_SHARE = 0.75
+
+# The interpreter's time goes by the number of operations, hardly by their size.
+_INTERPRETED_TILES = Tiles(128, 128, 128, 4, 1)
+
+# Descriptors take a few microseconds to make. On an H200 they lose 11% at m n k = 2**33, and win
+# 6% at 8192 x 3072 x 768.
+_DESCRIPTOR_LEAST_WORK = 2**34
+# The result's tile passes through shared memory too, in the room of a fourth stage.
+_DESCRIPTOR_STAGES = 3
+
+
+@dataclass(frozen=True)
+class Axis:
+    """One of m, n and k. In the text, the variable `index` holds a tile's indices along it."""
+
+    index: str
+    size: int
+    tile: int
+
+    @property
+    def tiles(self) -> int:
+        return -(-self.size // self.tile)
+
+    @property
+    def is_ragged(self) -> bool:
+        return self.size % self.tile != 0
+
+
+@dataclass(frozen=True)
+class Matrix:
+    name: str
+    dtype: np.dtype[Any]
+    axes: tuple[Axis, Axis]
+    strides: tuple[int, int]
+
+    @property
+    def reach(self) -> int:
+        """A bound on any index or offset that the kernel computes, masked lanes included."""
+        return sum(
+            axis.tiles * axis.tile * max(abs(stride), 1)
+            for axis, stride in zip(self.axes, self.strides)
+        )
+
+    @property
+    def has_descriptor(self) -> bool:
+        """Whether the copy engine takes it: lines of whole 16-byte words, one after another."""
+        inner = 1 if self.strides[1] == 1 else 0
+        length, pitch = self.axes[inner].size, self.strides[1 - inner]
+        in_words = all(size * self.dtype.itemsize % 16 == 0 for size in (length, pitch))
+        return self.strides[inner] == 1 and pitch >= length and in_words
+
+
+@dataclass(frozen=True)
+class Product:
+    a: Matrix
+    b: Matrix
+    c: Matrix
+    batch: tuple[tuple[int, int, int, int], ...]
+    allow_tf32: bool
+
+    @property
+    def axes(self) -> tuple[Axis, Axis, Axis]:
+        return *self.c.axes, self.a.axes[1]
+
+    @property
+    def tiles_per_matrix(self) -> int:
+        return self.c.axes[0].tiles * self.c.axes[1].tiles
+
+    @property
+    def accumulator(self) -> str:
+        return "float64" if self.a.dtype == np.float64 else "float32"
+
+
+def matmul_kernel(
+    name: str,
+    *,
+    m: int,
+    n: int,
+    k: int,
+    batch: tuple[tuple[int, int, int, int], ...],
+    a_strides: tuple[int, int],
+    b_strides: tuple[int, int],
+    c_strides: tuple[int, int],
+    dtype: np.dtype[Any],
+    result_dtype: np.dtype[Any],
+    aligned: bool,
+    allow_tf32: bool,
+    interpreted: bool,
+) -> tuple[KernelSource, int]:
+    """A kernel of three pointers that sets c[m, n] = a[m, k] @ b[k, n], and its number of programs.
+
+    Each row of `batch` is an axis's extent, then its strides in a, b and c. Strides count elements.
+    `aligned` promises that all three pointers are divisible by 16.
+    """
+    batch = tuple(axis for axis in batch if axis[0] != 1)
+    allow_tf32 = allow_tf32 and dtype == np.float32
+    matrices = math.prod(axis[0] for axis in batch)
+    tiles = _choose_tiles(m, n, k, matrices, dtype, allow_tf32, interpreted)
+    rows, columns = Axis("rows", m, tiles.m), Axis("columns", n, tiles.n)
+    inner = Axis("inner", k, tiles.k)
+    a = Matrix("a", dtype, (rows, inner), a_strides)
+    b = Matrix("b", dtype, (inner, columns), b_strides)
+    c = Matrix("c", result_dtype, (rows, columns), c_strides)
+    product = Product(a, b, c, batch, allow_tf32)
+    programs = matrices * product.tiles_per_matrix
+    if aligned and _suits_descriptors(product):
+        programs = min(programs, _MULTIPROCESSORS)
+        lines, stages = _with_descriptors(product, programs), _DESCRIPTOR_STAGES
+    else:
+        lines, stages = _with_pointers(product), tiles.stages
+    extents = "".join(f"{axis[0]}, " for axis in batch)
+    lines.insert(0, f"# c[{extents}{m}, {n}] = a[{extents}{m}, {k}] @ b[{extents}{k}, {n}]")
+    text = "\n".join(["@triton.jit", f"def {name}(a, b, c):", *_indent(lines), ""])
+    signature = tuple(f"*{_TYPES[matrix.dtype.name]}" for matrix in (a, b, c))
+    positions = frozenset(range(3) if aligned else ())
+    return KernelSource(name, text, signature, positions, tiles.warps, stages), programs
+
+
+def _choose_tiles(
+    m: int, n: int, k: int, matrices: int, dtype: np.dtype[Any], tf32: bool, interpreted: bool
+) -> Tiles:
+    by_itemsize = {2: _HALF_TILES, 4: _TF32_TILES if tf32 else _SINGLE_TILES, 8: _DOUBLE_TILES}
+    for wanted in (_INTERPRETED_TILES,) if interpreted else by_itemsize[dtype.itemsize]:
+        tiles = replace(wanted, m=_fit(wanted.m, m), n=_fit(wanted.n, n), k=_fit(wanted.k, k))
+        if matrices * -(-m // tiles.m) * -(-n // tiles.n) >= _BUSY_SHARE * _MULTIPROCESSORS:
+            break
+    return tiles if (tiles.m, tiles.n) == (wanted.m, wanted.n) else replace(tiles, warps=4)
+
+
+def _fit(tile: int, size: int) -> int:
+    return min(tile, max(_SMALLEST_TILE, 1 << (size - 1).bit_length()))
+
+
+def _suits_descriptors(product: Product) -> bool:
+    sizes = [axis.size for axis in product.axes]
+    return (
+        not product.batch
+        and math.prod(sizes) >= _DESCRIPTOR_LEAST_WORK
+        and product.tiles_per_matrix > _MULTIPROCESSORS
+        and max(sizes) < 2**30
+        and product.c.strides[1] == 1
+        and all(
+            matrix.dtype.itemsize == 2 and matrix.has_descriptor
+            for matrix in (product.a, product.b, product.c)
+        )
+    )
+
+
+def _with_pointers(product: Product) -> list[str]:
+    """One program for each tile of c. This serves any strides."""
+    a, b, c = product.a, product.b, product.c
+    rows, columns, inner = product.axes
+    wide = ".to(tl.int64)" if max(a.reach, b.reach, c.reach) >= 2**31 else ""
+    inner_mask = [f"inner{{}} < {inner.size} - start"] if inner.is_ragged else []
+    row_mask = [f"rows[:, None] < {rows.size}"] if rows.is_ragged else []
+    column_mask = [f"columns[None, :] < {columns.size}"] if columns.is_ragged else []
+    a_mask = _mask(row_mask + [test.format("[None, :]") for test in inner_mask], ", other=0.0")
+    b_mask = _mask([test.format("[:, None]") for test in inner_mask] + column_mask, ", other=0.0")
+    step = [
+        f"left = tl.load(a_tile{a_mask})",
+        f"right = tl.load(b_tile{b_mask})",
+        _accumulate(product),
+        f"a_tile += {inner.tile * a.strides[1]}",
+        f"b_tile += {inner.tile * b.strides[0]}",
+    ]
+    return [
+        "tile = tl.program_id(0)",
+        *_enter_batch(product),
+        *_place_tile(product),
+        f"rows = tile_row{wide} * {rows.tile} + tl.arange(0, {rows.tile})",
+        f"columns = tile_column{wide} * {columns.tile} + tl.arange(0, {columns.tile})",
+        f"inner = tl.arange(0, {inner.tile}){wide}",
+        f"a_tile = {_addresses(a)}",
+        f"b_tile = {_addresses(b)}",
+        _start_total(product),
+        f"for start in range(0, {inner.size}, {inner.tile}):",
+        *_indent(step),
+        f"tl.store({_addresses(c)}, {_result(product)}{_mask(row_mask + column_mask)})",
+    ]
+
+
+def _with_descriptors(product: Product, programs: int) -> list[str]:
+    """Programs that each take many tiles, moved by Hopper's copy engine, which needs no masks."""
+    rows, columns, inner = product.axes
+    step = [
+        f"left = {_descriptor_load(product.a, 'row', 'start')}",
+        f"right = {_descriptor_load(product.b, 'start', 'column')}",
+        _accumulate(product),
+    ]
+    one_tile = [
+        *_place_tile(product),
+        f"row = tile_row * {rows.tile}",
+        f"column = tile_column * {columns.tile}",
+        _start_total(product),
+        f"for start in range(0, {inner.size}, {inner.tile}):",
+        *_indent(step),
+        f"c_tiles.store([row, column], {_result(product)})",
+    ]
+    bounds = f"tl.program_id(0), {product.tiles_per_matrix}, {programs}"
+    return [
+        *(_descriptor(matrix) for matrix in (product.a, product.b, product.c)),
+        f"for tile in tl.range({bounds}, flatten=True):",
+        *_indent(one_tile),
+    ]
+
+
+def _descriptor(matrix: Matrix) -> str:
+    order = 1 if matrix.strides[1] == 1 else -1
+    axes, strides = matrix.axes[::order], list(matrix.strides[::order])
+    layout = f"{[axis.size for axis in axes]}, {strides}, {[axis.tile for axis in axes]}"
+    return f"{matrix.name}_tiles = tl.make_tensor_descriptor({matrix.name}, {layout})"
+
+
+def _descriptor_load(matrix: Matrix, row: str, column: str) -> str:
+    if matrix.strides[1] == 1:
+        return f"{matrix.name}_tiles.load([{row}, {column}])"
+    return f"{matrix.name}_tiles.load([{column}, {row}]).T"
+
+
+def _enter_batch(product: Product) -> list[str]:
+    """Move a, b and c to this program's matrices, and leave `tile` counting within them."""
+    if not product.batch:
+        return []
+    reach = max(sum(abs(axis[0] * axis[i]) for axis in product.batch) for i in (1, 2, 3))
+    wide = ".to(tl.int64)" if reach >= 2**31 else ""
+    lines, period = [], product.tiles_per_matrix
+    for number, (extent, *strides) in reversed(list(enumerate(product.batch))):
+        lines.append(f"batch{number} = (tile // {period} % {extent or 1}){wide}")
+        lines += [f"{name} += batch{number} * {s}" for name, s in zip("abc", strides) if s]
+        period *= extent or 1
+    return [*lines, f"tile = tile % {product.tiles_per_matrix}"]
+
+
+def _place_tile(product: Product) -> list[str]:
+    """Set `tile_row` and `tile_column` from `tile`."""
+    down, across = (axis.tiles for axis in product.c.axes)
+    if down <= _GROUP_ROWS or across == 1:
+        return [f"tile_row = tile % {down}", f"tile_column = tile // {down}"]
+    group = _GROUP_ROWS * across
+    height = f"tl.minimum({down} - top, {_GROUP_ROWS})" if down % _GROUP_ROWS else _GROUP_ROWS
+    return [
+        f"top = tile // {group} * {_GROUP_ROWS}",
+        f"height = {height}",
+        f"tile_row = top + tile % {group} % height",
+        f"tile_column = tile % {group} // height",
+    ]
+
+
+def _addresses(matrix: Matrix) -> str:
+    terms = [
+        f"{axis.index}{spread}" + ("" if stride == 1 else f" * {stride}")
+        for axis, spread, stride in zip(matrix.axes, ("[:, None]", "[None, :]"), matrix.strides)
+    ]
+    return f"{matrix.name} + ({' + '.join(terms)})"
+
+
+def _mask(tests: list[str], suffix: str = "") -> str:
+    joined = tests[0] if len(tests) == 1 else " & ".join(f"({test})" for test in tests)
+    return f", mask={joined}{suffix}" if tests else ""
+
+
+def _start_total(product: Product) -> str:
+    rows, columns = product.c.axes
+    return f"total = tl.zeros(({rows.tile}, {columns.tile}), tl.{product.accumulator})"
+
+
+def _accumulate(product: Product) -> str:
+    precision = "tf32" if product.allow_tf32 else "ieee"
+    options = {
+        "float32": f', input_precision="{precision}"',
+        "float64": ', input_precision="ieee", out_dtype=tl.float64',
+    }
+    return f"total = tl.dot(left, right, total{options.get(product.a.dtype.name, '')})"
+
+
+def _result(product: Product) -> str:
+    name = product.c.dtype.name
+    return "total" if name == product.accumulator else f"total.to(tl.{name})"
+
+
+def _indent(lines: list[str]) -> list[str]:
+    return [textwrap.indent(line, "    ") for line in lines]
