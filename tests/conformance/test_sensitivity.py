@@ -1,0 +1,178 @@
+"""The table and the fuzzer catch faulty engines, and pass one that only takes allowed liberties."""
+
+import linecache
+import re
+import subprocess
+import sys
+import types
+
+import numpy as np
+import pytest
+
+from conformance import __main__ as command
+from conformance.dtypes import is_float, wider
+from conformance.fuzz import program as fuzzed
+from conformance.fuzz.campaign import fuzz
+from conformance.fuzz.program import Finding
+from conformance.judge import Outcome
+from conformance.ops import check
+from conformance.source import load
+from conformance.table import TABLE
+
+
+def rewriting(*substitutions, **replacements):
+    """An engine that edits the function's source, and replaces some of NumPy's functions."""
+
+    def engine(function):
+        source = "".join(linecache.getlines(function.__code__.co_filename))
+        for pattern, replacement in substitutions:
+            source = re.sub(pattern, replacement, source)
+        namespace = load(source)
+        namespace["np"] = types.SimpleNamespace(**vars(np) | replacements)
+        return namespace[function.__name__]
+
+    return engine
+
+
+def in_higher_precision(function, drift=0):
+    """Round once at the end, move `drift` ulp away, and give sums' zeros the other sign."""
+
+    def replacement(*operands, **options):
+        result = function(*operands, **options)
+        if not is_float(result.dtype):
+            return result
+        widened = [
+            operand.astype(result.dtype if drift else operand.dtype).astype(wider(result.dtype))
+            if isinstance(operand, np.ndarray | np.generic)
+            else operand
+            for operand in operands
+        ]
+        values = np.asarray(function(*widened, **options)).astype(result.dtype)
+        for _ in range(drift):
+            moved = np.nextafter(values, np.zeros_like(values))
+            values = np.where(np.isfinite(values), moved, values) if values.all() else values
+        values = values if drift else np.where(values == 0, -values, values)
+        if not isinstance(result, np.ndarray):
+            return values[()]
+        # In place, since the layout decides whether a later reshape is a view.
+        result[...] = values
+        return result
+
+    return replacement
+
+
+SUMS = ("sum", "mean", "var", "std", "cumsum", "max", "min", "matmul", "dot")
+liberal = rewriting(
+    (rf"\b(\w\d*)\.({'|'.join(SUMS)})\(", r"np.\2(\1, "),
+    (r"(?<![.\w])(\w\d*) @ (\w\d*(\.T)?)(?=,|\n)", r"np.matmul(\1, \2)"),
+    **{name: in_higher_precision(getattr(np, name)) for name in SUMS},
+    **{name: in_higher_precision(getattr(np, name), 3) for name in ("exp", "tanh", "sin", "cos")},
+)
+
+
+def findings(engine, count, **options):
+    return fuzz(lambda program: Finding("fake", program.judge(engine)), count, **options)
+
+
+def test_the_table_allows_what_a_compiler_may_change():
+    assert not {op.code: str(found) for op in TABLE if not (found := check(op, liberal)).passed}
+
+
+def test_the_fuzzer_allows_what_a_compiler_may_change():
+    for program, finding in findings(liberal, 250, shrink=False):
+        assert finding.verdict.passed, f"{finding}{program}"
+
+
+def running_sum(x):
+    return np.cumsum(x)[-1] if x.size else x.sum()
+
+
+TABLE_FAULTS = {
+    "x % y": rewriting(("x % y", "np.fmod(x, y)")),
+    "np.maximum(x, y)": rewriting(maximum=np.fmax),
+    "np.rint(x)": rewriting(
+        rint=lambda x: np.where(np.fabs(x) == 2.5, np.ceil(np.fabs(x)), np.rint(x))
+    ),
+    "-x": rewriting(("-x", "np.zeros_like(x) - x")),
+    "np.expm1(x)": rewriting(expm1=lambda x: np.exp(x) - np.ones((), np.exp(x).dtype)),
+    "np.exp(x)": rewriting(exp=in_higher_precision(np.exp, drift=6)),
+    "x.sum()": rewriting((r"x\.sum\(\)", "np.sum(x)"), sum=running_sum),
+    "x.var(1)": rewriting((r"x\.var\(1\)", "(x * x).mean(1) - x.mean(1) ** 2")),
+    "x[z, 0]": rewriting((r"x\[z, 0\]", "x[z % 5, 0]")),
+    "np.add.at(x, z, y); x": rewriting((r"np\.add\.at\(x, z, y\)", "x[z] += y")),
+}
+
+
+@pytest.mark.parametrize("code", TABLE_FAULTS)
+def test_the_table_catches_a_fault(code):
+    (op,) = (op for op in TABLE if op.code == code)
+    assert check(op, TABLE_FAULTS[code]).outcome is Outcome.WRONG
+
+
+def on_copies(function):
+    return lambda *arguments: function(*(np.copy(a) if np.ndim(a) else a for a in arguments))
+
+
+def truncating(function):
+    """Loses the last element of long arguments, as a wrong split among threads would."""
+
+    def compiled(*arguments):
+        for argument in arguments:
+            if np.size(argument) > 40_000 and argument.flags.writeable:
+                argument.flat[-1] = 0
+        return function(*arguments)
+
+    return compiled
+
+
+PROGRAM_FAULTS = {
+    "lost write": on_copies,
+    "long axis": truncating,
+    "reshape copies": rewriting((r"(v\d+ = \w+\.reshape\(.*\))", r"\1.copy()")),
+    "out ignored": rewriting((r", out=\w+", "")),
+    "unchecked index": rewriting((r"unused = .*", "pass")),
+    "duplicates lost": rewriting((r"np\.add\.at\((\w+), (.*), (\w+)\)", r"\1[\2] += \3")),
+    "short loop": rewriting((r"range\(1, ", "range(2, ")),
+}
+
+
+@pytest.mark.parametrize("engine", PROGRAM_FAULTS.values(), ids=PROGRAM_FAULTS)
+def test_the_fuzzer_catches_a_fault(engine):
+    outcomes = (finding.verdict.outcome for _, finding in findings(engine, 500, shrink=False))
+    assert Outcome.WRONG in outcomes
+
+
+def test_a_failure_shrinks_to_a_few_lines():
+    results = findings(PROGRAM_FAULTS["out ignored"], 200, max_elements=100)
+    program = next(program for program, finding in results if not finding.verdict.passed)
+    assert program.source.partition("def program")[2].count("\n") <= 5, program
+
+
+def test_the_same_seed_draws_the_same_programs():
+    def draw(seed):
+        return [program for program, _ in findings(liberal, 30, seed=seed, max_elements=100)]
+
+    assert draw(1) == draw(1) != draw(2)
+
+
+@pytest.mark.parametrize("faulty, stage", [("numpy", "oracle"), ("mine", "the mine emitter")])
+def test_the_command_names_the_stage_and_goes_on(monkeypatch, capsys, faulty, stage):
+    def engine_for(name):
+        return (lambda _: lambda *arguments: None) if name == faulty else liberal
+
+    monkeypatch.setattr(command, "emitter_engine", lambda name: liberal)
+    monkeypatch.setattr(fuzzed, "emitter_engine", engine_for)
+    assert command.main("--emitter mine -k arctan --fuzz 3 --no-shrink".split()) == 1
+    output = capsys.readouterr().out
+    assert output.count(stage) == 3
+    assert "3 ops: 3 passed" in output and "3 programs: 0 passed, 3 wrong" in output
+
+
+def test_selecting_no_op_is_an_error():
+    with pytest.raises(SystemExit, match="2"):
+        command.main(["--emitter", "numpy", "-k", "no such op"])
+
+
+def test_the_table_does_not_need_hypothesis():
+    script = "import sys; sys.modules['hypothesis'] = None; import conformance.__main__"
+    subprocess.run([sys.executable, "-c", script], check=True)
