@@ -106,7 +106,7 @@ def preamble(functions: Iterable[tuple[str, str, int]], lanes: Iterable[int]) ->
         lines += [
             line
             for op, line in sorted(plan.in_pieces.get((type_name, count), {}).items())
-            # multiply_add cannot be made of pieces, and its header defines its siblings too.
+            # If another function needed the whole header, that has defined this one already.
             if _FAMILY_OF[op, type_name].header not in headers
         ]
     return "\n".join(lines) + "\n"

@@ -85,11 +85,11 @@ static const f64 rc_arcsin_f64[] = {
     0x1.6e89ef6e9bdf6p-6, 0x1.1c6c2850874d6p-6, 0x1.c6f873e56f05fp-7, 0x1.8ee4df736c84bp-7,
     0x1.aab1f78065efp-8, 0x1.40b2ec1e66f8bp-6, -0x1.0af64c931e7fcp-6, 0x1.05cecdc60cff8p-5
 };
-/* arctan(x) = x + x^3 P(x^2), within 2^-55.1 */
+/* arctan(x) = x + x^3 P(x^2), within 2^-57.7 */
 static const f64 rc_arctan_f64[] = {
-    -0x1.5555555555464p-2, 0x1.9999999985cbep-3, -0x1.2492491ffb475p-3, 0x1.c71c70b06a2bbp-4,
-    -0x1.745d0351ee8bdp-4, 0x1.3b12bea240685p-4, -0x1.1108f206def2dp-4, 0x1.e17b95df10826p-5,
-    -0x1.ad406cfdc9d62p-5, 0x1.7f0ca7a736408p-5, -0x1.4fa1b4205ac78p-5, 0x1.17b7c5f042384p-5,
-    -0x1.a8d9427df1783p-6, 0x1.17e7ab4ad0d96p-6, -0x1.2f9ad131d237fp-7, 0x1.ff3b6b616495ap-9,
-    -0x1.3586b4902abe2p-10, 0x1.dbba585911ad2p-13, -0x1.5aa63ad3c02b8p-16
+    -0x1.555555555552ap-2, 0x1.9999999995ae6p-3, -0x1.2492492392305p-3, 0x1.c71c718425ba4p-4,
+    -0x1.745d11fb13c7fp-4, 0x1.3b136a166d0e2p-4, -0x1.110e6d8d4e2ep-4, 0x1.e1bcf7806555fp-5,
+    -0x1.ae644c7fb07dep-5, 0x1.82eead3db42f3p-5, -0x1.59d7ee9708ef6p-5, 0x1.2c9816e6905eap-5,
+    -0x1.eb492ce5a5f64p-6, 0x1.69d889c10b4d7p-6, -0x1.ca97ca95cccf6p-7, 0x1.dc04dbf63ba5ap-8,
+    -0x1.7ea6f0011852ap-9, 0x1.ba3da9e5c5e92p-11, -0x1.44a4d5fd08702p-13, 0x1.c4a4be8232ce4p-17
 };

@@ -101,7 +101,7 @@ POLYNOMIALS: list[tuple[str, str, Callable[[Real], Real], int, float, float, tup
         (3, 6),
     ),
     ("arcsin", "arcsin(x) = x + x^3 P(x^2)", odd(mp.asin), 1, 0, 0.25, (5, 12)),
-    ("arctan", "arctan(x) = x + x^3 P(x^2)", odd(mp.atan), 1, 0, 1, (8, 19)),
+    ("arctan", "arctan(x) = x + x^3 P(x^2)", odd(mp.atan), 1, 0, 1, (8, 20)),
 ]
 
 

@@ -94,23 +94,21 @@ RC_INLINE V F(hypot)(V x, V y) {
     return SELECT((a == INFINITE) | (b == INFINITE), SPLAT(INFINITE), length);
 }
 
-/* Horner's rule over every `step`th coefficient, from `first`. The lowest power comes first. */
-RC_INLINE V F(horner)(V x, const T *coefficients, int terms, int first, int step) {
-    int last = first + (terms - 1 - first) / step * step;
-    V sum = SPLAT(coefficients[last]);
-    _Pragma("GCC unroll 16") for (int i = last - step; i >= first; i -= step)
-        sum = F(multiply_add)(sum, x, SPLAT(coefficients[i]));
-    return sum;
-}
-
-/* The polynomials for f64 are long, so their even and odd terms run as independent chains. */
+/* Horner's rule, with the lowest power first. The polynomials for f64 are long, so they take two
+   terms a step, which halves the chain of dependent instructions. */
 RC_INLINE V F(polynomial)(V x, const T *coefficients, int terms) {
+    V sum = SPLAT(coefficients[--terms]);
 #if BITS == 32
-    return F(horner)(x, coefficients, terms, 0, 1);
+    _Pragma("GCC unroll 16") while (terms > 0)
+        sum = F(multiply_add)(sum, x, SPLAT(coefficients[--terms]));
 #else
-    V even = F(horner)(x * x, coefficients, terms, 0, 2);
-    return F(multiply_add)(F(horner)(x * x, coefficients, terms, 1, 2), x, even);
+    if (terms % 2) sum = F(multiply_add)(sum, x, SPLAT(coefficients[--terms]));
+    _Pragma("GCC unroll 16") for (; terms > 0; terms -= 2) {
+        V pair = F(multiply_add)(SPLAT(coefficients[terms - 1]), x, SPLAT(coefficients[terms - 2]));
+        sum = F(multiply_add)(sum, x * x, pair);
+    }
 #endif
+    return sum;
 }
 
 #undef X86

@@ -1,4 +1,4 @@
-/* Template, for T = f32: to and from the 16-bit floats. Narrowing rounds to nearest, ties to even. */
+/* Template, for T = f32: to and from the 16-bit floats. Narrowing rounds to nearest even. */
 
 #define HALVES LANES_OF(u16)
 

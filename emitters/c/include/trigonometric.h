@@ -10,9 +10,9 @@
 #define LIMIT BY_WIDTH(0x1p10f, 0x1p20)
 #endif
 
-/* Returns r, and leaves n in the low bits of `quadrant`. To compensate is to add back what the
-   subtractions rounded away. */
-RC_INLINE V F(reduce_angle)(V a, int compensate, UNSIGNED *quadrant) {
+/* Returns r, and leaves n in the low bits of `quadrant`. Short parts take more subtractions, so
+   what those round away is added back. */
+RC_INLINE V F(reduce_angle)(V a, UNSIGNED *quadrant) {
     V rounded = F(multiply_add)(a, SPLAT(CONSTANT(two_over_pi)), SPLAT(ROUNDER));
     V n = rounded - ROUNDER, lost = SPLAT(0);
     V r = F(multiply_add)(n, SPLAT(-PARTS[0]), a);
@@ -22,7 +22,7 @@ RC_INLINE V F(reduce_angle)(V a, int compensate, UNSIGNED *quadrant) {
         r = next;
     }
     *quadrant = TO_BITS(rounded);
-    return compensate ? r + lost : r;
+    return RC_HAS_FMA ? r : r + lost;
 }
 
 RC_INLINE V F(reduced_sin)(V r) { return F(multiply_add)(r * (r * r), POLYNOMIAL(sin, r * r), r); }
@@ -36,7 +36,7 @@ RC_INLINE V F(reduced_cos)(V r) {
 /* sin(a + quarter_turns * pi/2) */
 RC_INLINE V F(turned_sin)(V a, int quarter_turns) {
     UNSIGNED quadrant;
-    V r = F(reduce_angle)(a, !RC_HAS_FMA, &quadrant);
+    V r = F(reduce_angle)(a, &quadrant);
     quadrant += quarter_turns;
     V result = SELECT((quadrant & 1) == 0, F(reduced_sin)(r), F(reduced_cos)(r));
     return F(flip_sign)(result, FROM_BITS(quadrant << (BITS - 2)));
@@ -67,7 +67,7 @@ RC_INLINE V F(cos)(V x) {
 RC_INLINE V F(tan)(V x) {
     extern f64 tan(f64);
     UNSIGNED quadrant;
-    V r = F(reduce_angle)(F(absolute)(x), 1, &quadrant);
+    V r = F(reduce_angle)(F(absolute)(x), &quadrant);
     V sine = F(reduced_sin)(r), cosine = F(reduced_cos)(r);
     MASK is_even = (quadrant & 1) == 0;
     V result = SELECT(is_even, sine, -cosine) / SELECT(is_even, cosine, sine);

@@ -144,7 +144,8 @@ static void multiply_parts(const void *context, i64 begin, i64 end) {
 static i64 count_parts(i64 products, f64 work) {
     if (products >= PRODUCTS_PER_THREAD * thread_count) return 1;
     i64 parts = 1;
-    while (products * parts % thread_count && work >= (parts + 1) * MULTIPLY_ADDS_PER_CHUNK) parts++;
+    while (products * parts % thread_count && work >= (parts + 1) * MULTIPLY_ADDS_PER_CHUNK)
+        parts++;
     return parts;
 }
 
