@@ -1,0 +1,21 @@
+"""refcomp compiles NumPy code as it is, to C for the CPU and to Triton for the GPU."""
+
+from refcomp.errors import RefcompError
+from refcomp.ir.graph import Graph
+from refcomp.runtime.compiled import compile, trace
+from refcomp.runtime.devices import DeviceArray, synchronize, to_device, to_numpy
+from refcomp.runtime.trees import register_pytree
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "DeviceArray",
+    "Graph",
+    "RefcompError",
+    "compile",
+    "register_pytree",
+    "synchronize",
+    "to_device",
+    "to_numpy",
+    "trace",
+]

@@ -1,0 +1,1 @@
+"""What runs on each call: dispatch and guards, devices, caches, and the executor."""

@@ -1,0 +1,234 @@
+"""Python's rules for attributes and special methods, with each step guarded."""
+
+from __future__ import annotations
+
+import collections
+import enum
+import functools
+import operator
+import types
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from refcomp.capture.objects import (
+    MISSING,
+    Function,
+    Handle,
+    Instance,
+    Method,
+    Super,
+    Transparent,
+    Unusable,
+    writes_outside,
+)
+from refcomp.capture.outside import is_fixed
+from refcomp.capture.sources import Source
+from refcomp.errors import RefcompError
+from refcomp.numpy_api import operators
+from refcomp.numpy_api.traced import Traced
+
+if TYPE_CHECKING:
+    from refcomp.capture.tracer import Tracer
+
+_SLOTS = (types.MemberDescriptorType, types.GetSetDescriptorType)
+# Reading these containers has no side effect, so the guards may do it again on each call.
+_READABLE = (dict, list, tuple, collections.deque, types.MappingProxyType)
+_READS: dict[str, Any] = {"__getitem__": operator.getitem, "__len__": len, "__contains__": operator.contains}
+
+
+def get_attribute(tracer: Tracer, owner: Any, name: str) -> Any:
+    if isinstance(owner, Traced):
+        return _wrapped(tracer, operators.attribute(owner, name))
+    if name == "__class__":
+        return tracer.handle(tracer.type_of(owner))
+    match owner:
+        case Handle():
+            return _of_handle(tracer, owner._target, name)
+        case Function():
+            return _read(tracer, owner._real, owner._source, name)
+        case Instance():
+            return _of_instance(tracer, owner, name)
+        case Super():
+            return _bound(tracer, owner._instance, name, after=owner._after)
+        case Unusable():
+            raise owner._not_an_array()
+        case enum.Enum() | tuple() if _is_python(lookup(type(owner), name)):
+            return _bound(tracer, owner, name)
+        case enum.Enum():
+            return _read(tracer, owner, owner, name)
+        case Method() if name.startswith("_"):
+            return tracer.attribute(owner.__func__, name)
+    if type(owner).__module__.startswith("refcomp") or name in ("gi_frame", "__globals__"):
+        raise RefcompError(f"The attribute .{name} is not supported here.", "Read it outside.")
+    # What is left is immutable, or a container that holds only stand-ins.
+    return _wrapped(tracer, getattr(owner, name))
+
+
+def _wrapped(tracer: Tracer, value: Any) -> Any:
+    return tracer.handle(value) if isinstance(value, type | types.ModuleType) else value
+
+
+def _is_python(attribute: Any) -> bool:
+    kinds = types.FunctionType | property | classmethod | staticmethod | Transparent
+    return isinstance(attribute, kinds) and getattr(attribute, "__module__", "") != "collections"
+
+
+def _read(tracer: Tracer, real: Any, source: Any, name: str) -> Any:
+    """Take the attribute as it is, now and in the guards."""
+    if not hasattr(real, name):
+        tracer.outside.guard("not hasattr({}, {})", source, name)
+    return tracer.outside.read(real, source, name)
+
+
+def _of_handle(tracer: Tracer, target: Any, name: str) -> Any:
+    if isinstance(target, np.ufunc) or target in (dict, int, float, str):
+        value = getattr(target, name)
+        return tracer.handle(value) if callable(value) else value
+    return _read(tracer, target, target, name)
+
+
+def lookup(cls: type, name: str, after: type | None = None) -> Any:
+    """The class attribute as it is stored, before any descriptor has bound it."""
+    classes = cls.__mro__[cls.__mro__.index(after) + 1 :] if after else cls.__mro__
+    for base in classes:
+        if name in base.__dict__:
+            return base.__dict__[name]
+    return MISSING
+
+
+def _class_attribute(tracer: Tracer, cls: type, name: str, after: type | None = None) -> tuple[Any, Source]:
+    shown = f"{cls.__name__}.{name}"
+    source = tracer.outside.source("{}({}, {}, {})", lookup, cls, name, after, name=shown)
+    found = lookup(cls, name, after)
+    if found is MISSING or isinstance(found, (*_SLOTS, property, classmethod, staticmethod)):
+        tracer.outside.guard("{} is {}", source, found, name=f"{shown} is unchanged")
+    return found, source
+
+
+def _bound(tracer: Tracer, instance: Any, name: str, after: type | None = None) -> Any:
+    """`instance.name`, where the class provides it."""
+    is_class = after is not None and isinstance(instance, Handle)
+    cls = instance._target if is_class else tracer.type_of(instance)
+    found, source = _class_attribute(tracer, cls, name, after)
+    if found is MISSING or isinstance(found, _SLOTS):
+        raise AttributeError(f"{cls.__name__!r} object has no attribute {name!r}")
+    if isinstance(found, property):
+        return tracer.call(tracer.outside.read(found, source, "fget"), (instance,), {})
+    if isinstance(found, staticmethod | classmethod):
+        function = tracer.outside.read(found, source, "__func__")
+        return Method(function, tracer.handle(cls)) if isinstance(found, classmethod) else function
+    if not hasattr(type(found), "__get__"):
+        return tracer.outside.lift(found, source)
+    if not (isinstance(found, types.FunctionType | Transparent) or is_fixed(found)):
+        raise _unsupported_descriptor(cls, name, found)
+    return Method(tracer.outside.lift(found, source), instance)
+
+
+def _unsupported_descriptor(cls: type, name: str, found: Any) -> RefcompError:
+    is_cached = isinstance(found, functools.cached_property)
+    return RefcompError(
+        f"{cls.__name__}.{name} is a {type(found).__name__}, which is not supported.",
+        "Read it once before the call." if is_cached else "Read it outside, and pass it in.",
+    )
+
+
+def _of_instance(tracer: Tracer, instance: Instance, name: str) -> Any:
+    cls, real = instance._class, instance._real
+    if isinstance(lookup(cls, "__getattribute__"), types.FunctionType):
+        raise _unsupported_descriptor(cls, "__getattribute__", get_attribute)
+    found = lookup(cls, name)
+    if isinstance(found, property):
+        return _bound(tracer, instance, name)
+    if instance._source is None:
+        if name == "__dict__":
+            return instance._fields
+        if name in instance._fields:
+            return instance._fields[name]
+    elif name in getattr(real, "__dict__", ()) and not hasattr(type(found), "__set__"):
+        return _read(tracer, real, instance._source, name)
+    elif found is not MISSING:
+        has_python_getter = isinstance(lookup(type(found), "__get__"), types.FunctionType)
+        if has_python_getter and not isinstance(found, Transparent):
+            raise _unsupported_descriptor(cls, name, found)
+        return _read(tracer, real, instance._source, name)
+    if found is MISSING and lookup(cls, "__getattr__") is not MISSING:
+        if instance._source and hasattr(real, "__dict__"):
+            tracer.outside.guard("{} not in {}.__dict__", name, instance._source)
+        return call_special(tracer, instance, "__getattr__", name)
+    if instance._source:
+        return _read(tracer, real, instance._source, name)
+    return _bound(tracer, instance, name)
+
+
+def set_attribute(tracer: Tracer, owner: Any, name: str, value: Any, raw: bool = False) -> None:
+    """`owner.name = value`; MISSING deletes. `raw` is for `object.__setattr__`."""
+    if not isinstance(owner, Instance) or owner._source is not None:
+        if isinstance(owner, Traced):
+            raise RefcompError(f"An array's .{name} cannot be assigned to.", "Make a new array.")
+        raise writes_outside(f"the attribute {tracer.outside.origin(owner) or ''}.{name}")
+    found, source = _class_attribute(tracer, owner._class, name)
+    if not raw and isinstance(lookup(owner._class, "__setattr__"), types.FunctionType):
+        call_special(tracer, owner, "__setattr__", name, value)
+    elif isinstance(found, property):
+        if found.fset is None:
+            raise AttributeError(f"property {name!r} has no setter")
+        tracer.call(tracer.outside.read(found, source, "fset"), (owner, value), {})
+    elif hasattr(type(found), "__set__") and not isinstance(found, _SLOTS):
+        raise _unsupported_descriptor(owner._class, name, found)
+    elif value is not MISSING:
+        owner._fields[name] = value
+    elif owner._fields.pop(name, MISSING) is MISSING:
+        raise AttributeError(name)
+
+
+def call_special(tracer: Tracer, instance: Instance, name: str, /, *args: Any, **kwargs: Any) -> Any:
+    """What an operator or a builtin does with an instance."""
+    cls, source = instance._class, instance._source
+    found, _ = _class_attribute(tracer, cls, name)
+    if _is_python(found):
+        return tracer.call(_bound(tracer, instance, name), args, kwargs)
+    if name in ("__eq__", "__ne__") and found is lookup(object, name):
+        if _is_python(lookup(cls, "__eq__")):
+            return not call_special(tracer, instance, "__eq__", *args)
+        return name == "__eq__" if tracer.outside.same(instance, args[0]) else NotImplemented
+    if found is MISSING:
+        if name == "__bool__":
+            return lookup(cls, "__len__") is MISSING or len(instance) > 0  # type: ignore[arg-type]
+        if name == "__iter__" and lookup(cls, "__getitem__") is not MISSING:
+            return _by_position(instance)
+        if name == "__contains__":
+            return any(item is args[0] or item == args[0] for item in instance)  # type: ignore[attr-defined]
+        if len(args) == 1 and "item" not in name:
+            return NotImplemented
+        raise TypeError(f"{cls.__name__!r} object does not support {name}")
+    if source and issubclass(cls, _READABLE) and lookup(cls, "__missing__") is MISSING:
+        if name in ("__setitem__", "__delitem__"):
+            raise writes_outside(f"the {cls.__name__} {source}")
+        if name == "__iter__":
+            return iter(tracer.outside.lift(list(instance._real), tracer.outside.source("list({})", source)))
+        if name in _READS and all(type(x) in (int, str) for x in args):
+            return _read_container(tracer, instance, _READS[name], args)
+    raise RefcompError(
+        f"{source or 'This object'} is a {cls.__name__}, whose {name} cannot be traced.",
+        "Use it outside the compiled function, and pass in plain arrays and numbers.",
+    )
+
+
+def _read_container(tracer: Tracer, instance: Instance, read: Any, args: tuple[Any, ...]) -> Any:
+    source = tracer.outside.source("{}({}" + ", {}" * len(args) + ")", read, instance._source, *args)
+    try:
+        return tracer.outside.lift(read(instance._real, *args), source)
+    except LookupError:
+        tracer.outside.guard("list({}) == {}", instance._source, list(instance._real))
+        raise
+
+
+def _by_position(instance: Any) -> Any:
+    position = 0
+    while True:
+        try:
+            yield instance[position]
+        except IndexError:
+            return
+        position += 1

@@ -1,0 +1,161 @@
+"""Traces one call, and gathers what the later stages need."""
+
+from __future__ import annotations
+
+import contextvars
+import functools
+import inspect
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from refcomp.capture.calls import floating_point_errors
+from refcomp.capture.outside import Input
+from refcomp.capture.overlap import SharingTest, spanning
+from refcomp.capture.results import Results
+from refcomp.capture.sources import ARGS, KWARGS, Guard, Source, listed
+from refcomp.capture.tracer import Tracer, too_deep
+from refcomp.errors import Location, RefcompError
+from refcomp.ir import ops
+from refcomp.ir.graph import Graph, Value
+from refcomp.ir.types import Kind
+from refcomp.passes.functionalize import SharedMemory
+
+# NumPy keeps its error modes in one immutable object, whose identity is quick to test.
+_ERROR_MODES = getattr(np._core.umath, "_extobj_contextvar", None)  # type: ignore[attr-defined]
+
+
+@dataclass(frozen=True)
+class Capture:
+    graph: Graph  # with views that alias and writes to memory
+    shared: tuple[SharedMemory, ...]
+    sources: dict[Value, Source]  # for each input, and for each base in `shared`
+    guards: tuple[Guard, ...]
+    result: Any  # a source built on `results.OUTPUTS`, or a constant
+
+
+def definition_line(function: Any) -> Location:
+    """Where the callable is defined, as nearly as can be told."""
+    while isinstance(function, functools.partial) or hasattr(function, "__wrapped__"):
+        function = function.func if isinstance(function, functools.partial) else function.__wrapped__
+    for candidate in (function, inspect.getattr_static(type(function), "__call__", None)):
+        if code := getattr(candidate, "__code__", None):
+            return Location(code.co_filename, code.co_firstlineno, code.co_name)
+    return Location("<built-in>", 0, getattr(function, "__name__", "function"))
+
+
+def capture(
+    function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], seen_ints: dict[str, int | None]
+) -> Capture:
+    """`seen_ints` is kept between the captures of one function, to tell which ints vary."""
+    location = definition_line(function)
+    tracer = Tracer(location, seen_ints)
+    try:
+        _guard_error_modes(tracer)
+        with np.errstate(all="ignore"):
+            returned = _run(tracer, function, args, kwargs)
+            tracer.line = tracer.last_return
+            return _finish(tracer, location.function, returned)
+    except (RefcompError, RecursionError) as error:
+        refusal = error if isinstance(error, RefcompError) else too_deep()
+        refusal.location = refusal.location or tracer.location_of(error)
+        raise refusal from None
+
+
+def ignores_float_errors() -> bool:
+    return set(np.geterr().values()) <= {"ignore", "warn", "print"}
+
+
+def _guard_error_modes(tracer: Tracer) -> None:
+    if not ignores_float_errors():
+        raise floating_point_errors()
+    name = "np.errstate raises no floating-point error"
+    if isinstance(_ERROR_MODES, contextvars.ContextVar):
+        parts = _ERROR_MODES.get, _ERROR_MODES.get(), ignores_float_errors
+        tracer.outside.guard("{}() is {} or {}()", *parts, name=name)
+    else:
+        tracer.outside.guard("{}()", ignores_float_errors, name=name)
+
+
+def _run(tracer: Tracer, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    outside = tracer.outside
+    outside.guard(f"len({{}}) == {len(args)}", ARGS)
+    outside.guard(*(("list({}) == {}", KWARGS, list(kwargs)) if kwargs else ("not {}", KWARGS)))
+    names = _positional_names(function, len(args))
+    positional = [
+        outside.lift(value, Source(f"{{}}[{k}]", (ARGS,), name))
+        for k, (name, value) in enumerate(zip(names, args))
+    ]
+    keywords = {k: outside.lift(x, Source("{}[{}]", (KWARGS, k), k)) for k, x in kwargs.items()}
+    callee = outside.lift(function, Source("{}", (function,), tracer.line.function))
+    try:
+        return tracer.call(callee, tuple(positional), keywords)
+    except (RefcompError, RecursionError):
+        raise
+    except Exception as error:  # the program's own, so every such call raises it at this point
+        tracer.line = tracer.location_of(error)
+        tracer.recorder.add_effect(ops.Raise(error.with_traceback(None)))
+        return None
+
+
+def _positional_names(function: Any, count: int) -> list[str]:
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except (TypeError, ValueError):
+        return [f"args[{k}]" for k in range(count)]
+    names = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
+    rest = next((p.name for p in parameters if p.kind == p.VAR_POSITIONAL), "args")
+    return [*names, *(f"{rest}[{k}]" for k in range(count - len(names)))]
+
+
+def _finish(tracer: Tracer, name: str, returned: Any) -> Capture:
+    outside = tracer.outside
+    outside.require_unchanged()
+    on_device = any(given.value.type.device != "cpu" for given in outside.inputs.values())
+    results = Results(tracer, on_device)
+    result = results.build(returned)
+    nodes = tuple(tracer.recorder.nodes)
+    used = {operand for node in nodes for operand in node.operands}
+    inputs = [i for i in outside.inputs.values() if i.value in used or i.value.type.device != "cpu"]
+    graph = Graph(
+        name,
+        tuple(given.value for given in inputs),
+        nodes,
+        tuple(results.outputs),
+        tuple(given.layout for given in inputs),
+        tuple(results.layouts),
+    )
+    sources = {given.value: given.source for given in inputs}
+    arrays = [given for given in inputs if given.value.type.kind is Kind.ARRAY]
+    shared = _shared_memory(tracer, arrays, sources)
+    return Capture(graph, shared, sources, tuple(outside.guards.values()), result)
+
+
+def _shared_memory(tracer: Tracer, arrays: list[Input], sources: dict[Value, Source]) -> tuple[SharedMemory, ...]:
+    """Guard on how the arrays overlap, and give each group that does a common base."""
+    written = frozenset(k for k, a in enumerate(arrays) if a.value in tracer.recorder.written)
+    if not written or len(arrays) < 2:
+        return ()
+    test = SharingTest.of([a.layout for a in arrays], [a.value.dtype.itemsize for a in arrays], written)
+    sharing = test(*(array.example for array in arrays))
+    found = listed("{}(*)", [test, *(array.source for array in arrays)])
+    apart = f"{', '.join(str(arrays[k].source) for k in sorted(written))} overlaps no other array"
+    tracer.outside.guard("{} == {}", found, sharing, name="" if sharing else apart)
+
+    groups = []
+    for group in sharing:
+        members = [arrays[k] for k, _ in group]
+        dtype = members[0].value.dtype
+        if any(a.value.dtype != dtype or at % dtype.itemsize for a, (_, at) in zip(members, group)):
+            raise RefcompError(
+                f"{' and '.join(str(a.source) for a in members)} share memory as different "
+                "dtypes, and one of them is written.",
+                "Pass a copy of one of them.",
+            )
+        offsets = [at // dtype.itemsize for _, at in group]
+        shared = SharedMemory.of([(a.value, a.layout, at) for a, at in zip(members, offsets)])
+        parts = spanning, members[0].source, offsets[0], shared.base.size
+        sources[shared.base] = Source("{}({}, {}, {})", parts)
+        groups.append(shared)
+    return tuple(groups)

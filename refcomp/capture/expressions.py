@@ -1,0 +1,237 @@
+"""The interpreter's first half: expressions. Operators are Python's own, applied to stand-ins."""
+
+from __future__ import annotations
+
+import ast
+import operator
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, Self
+
+from refcomp.capture.objects import MISSING, Handle, Super, unwrapped
+from refcomp.capture.scopes import Scope
+from refcomp.capture.syntax import FunctionNode
+from refcomp.errors import RefcompError
+from refcomp.numpy_api.traced import Traced
+
+if TYPE_CHECKING:
+    from refcomp.capture.tracer import Tracer
+
+OPERATORS: dict[type, str] = {
+    ast.Add: "add",
+    ast.Sub: "sub",
+    ast.Mult: "mul",
+    ast.MatMult: "matmul",
+    ast.Div: "truediv",
+    ast.FloorDiv: "floordiv",
+    ast.Mod: "mod",
+    ast.Pow: "pow",
+    ast.LShift: "lshift",
+    ast.RShift: "rshift",
+    ast.BitAnd: "and",
+    ast.BitOr: "or",
+    ast.BitXor: "xor",
+    ast.USub: "neg",
+    ast.UAdd: "pos",
+    ast.Invert: "invert",
+    ast.Not: "not",
+    ast.Eq: "eq",
+    ast.NotEq: "ne",
+    ast.Lt: "lt",
+    ast.LtE: "le",
+    ast.Gt: "gt",
+    ast.GtE: "ge",
+}
+
+
+def unsupported_syntax(node: ast.AST) -> RefcompError:
+    return RefcompError(
+        f"This syntax ({type(node).__name__}) is not supported in a compiled function.",
+        "Move it outside the compiled function.",
+    )
+
+
+@dataclass
+class Expressions:
+    """One call in progress."""
+
+    tracer: Tracer
+    scope: Scope
+    file: str
+    name: str
+    class_name: str
+    first_argument: Any = None  # for super()
+
+    def define(self, node: FunctionNode) -> Any:
+        raise NotImplementedError
+
+    def at(self, node: ast.expr | ast.stmt) -> None:
+        self.tracer.move_to(self.file, node.lineno, self.name)
+
+    def mangled(self, name: str) -> str:
+        is_private = self.class_name and name.startswith("__") and not name.endswith("__")
+        return f"_{self.class_name.lstrip('_')}{name}" if is_private else name
+
+    def evaluate(self, node: ast.expr) -> Any:
+        match node:
+            case ast.Constant(value):
+                return value
+            case ast.Name(name):
+                return self.scope.load(self.mangled(name))
+            case ast.Attribute(owner, name):
+                return self.apply(node, self.tracer.attribute, self.evaluate(owner), self.mangled(name))
+            case ast.Subscript(owner, key):
+                return self.apply(node, operator.getitem, self.evaluate(owner), self.evaluate(key))
+            case ast.Slice(start, stop, step):
+                return slice(*(part and self.evaluate(part) for part in (start, stop, step)))
+            case ast.BinOp(left, op, right):
+                return self.apply(node, _operator(op), self.evaluate(left), self.evaluate(right))
+            case ast.UnaryOp(op, operand):
+                return self.apply(node, _operator(op), self.evaluate(operand))
+            case ast.BoolOp(op, operands):
+                for operand in operands[:-1]:
+                    if bool(value := self.evaluate(operand)) == isinstance(op, ast.Or):
+                        return value
+                return self.evaluate(operands[-1])
+            case ast.Compare():
+                return self.compare(node)
+            case ast.IfExp(test, if_true, if_false):
+                return self.evaluate(if_true if self.evaluate(test) else if_false)
+            case ast.Call():
+                return self.call(node)
+            case ast.Tuple(items):
+                return tuple(self.spread(items))
+            case ast.List(items):
+                return self.spread(items)
+            case ast.Set(items):
+                return set(self.spread(items))
+            case ast.Dict(keys, values):
+                result: dict[Any, Any] = {}
+                for k, v in zip(keys, values):
+                    result.update({self.evaluate(k): self.evaluate(v)} if k else {**self.evaluate(v)})
+                return result
+            case ast.GeneratorExp(item, loops):
+                return (inner.evaluate(item) for inner in self.comprehension(loops))
+            case ast.ListComp(item, loops):
+                return [inner.evaluate(item) for inner in self.comprehension(loops)]
+            case ast.SetComp(item, loops):
+                return {inner.evaluate(item) for inner in self.comprehension(loops)}
+            case ast.DictComp(key, item, loops):
+                return {i.evaluate(key): i.evaluate(item) for i in self.comprehension(loops)}
+            case ast.Lambda():
+                return self.define(node)
+            case ast.NamedExpr(target, item):
+                self.assign(target, value := self.evaluate(item))
+                return value
+            case ast.JoinedStr(parts):
+                return "".join(map(self.evaluate, parts))
+            case ast.FormattedValue(item, conversion, spec):
+                convert = {ord("r"): repr, ord("s"): str, ord("a"): ascii}.get(conversion)
+                value = self.evaluate(item)
+                return format(convert(value) if convert else value, self.evaluate(spec) if spec else "")
+        self.at(node)
+        raise unsupported_syntax(node)
+
+    def apply(self, node: ast.expr | ast.stmt, function: Any, *operands: Any) -> Any:
+        """Evaluating the operands may have moved to other lines, so come back first."""
+        self.at(node)
+        return function(*operands)
+
+    def spread(self, items: list[ast.expr]) -> list[Any]:
+        values: list[Any] = []
+        for item in items:
+            values.extend(self.evaluate(item.value) if isinstance(item, ast.Starred) else [self.evaluate(item)])
+        return values
+
+    def compare(self, node: ast.Compare) -> Any:
+        left = self.evaluate(node.left)
+        result: Any = True
+        for op, operand in zip(node.ops, node.comparators):
+            if not result:
+                break
+            right = self.evaluate(operand)
+            self.at(node)
+            if isinstance(op, ast.Is | ast.IsNot):
+                result = self.tracer.is_same(left, right) == isinstance(op, ast.Is)
+            elif isinstance(op, ast.In | ast.NotIn):
+                result = (left in right) == isinstance(op, ast.In)
+            else:
+                result = _operator(op)(left, right)
+            left = right
+        return result
+
+    def call(self, node: ast.Call) -> Any:
+        function, args = self.evaluate(node.func), self.spread(node.args)
+        kwargs: dict[str, Any] = {}
+        for keyword in node.keywords:
+            value = self.evaluate(keyword.value)
+            kwargs = dict(**kwargs, **({keyword.arg: value} if keyword.arg else value))
+        self.at(node)
+        if isinstance(function, Handle) and function._target is super and not args:
+            after = unwrapped(self.scope.load("__class__"))
+            return Super(self.tracer, _after=after, _instance=self.first_argument)
+        result = self.tracer.call(function, tuple(args), kwargs)
+        self.at(node)
+        return result
+
+    def comprehension(self, loops: list[ast.comprehension]) -> Iterator[Self]:
+        """The inner frame, once for each item. As in Python, only the first iterable is eager."""
+        targets = (node for loop in loops for node in ast.walk(loop.target))
+        names = frozenset(self.mangled(node.id) for node in targets if isinstance(node, ast.Name))
+        inner = replace(self, scope=Scope(names, frozenset(), self.scope, self.scope.outer))
+
+        def run(depth: int, items: Iterable[Any]) -> Iterator[Self]:
+            for item in items:
+                self.tracer.count_step()
+                inner.assign(loops[depth].target, item)
+                if all(inner.evaluate(condition) for condition in loops[depth].ifs):
+                    if depth + 1 == len(loops):
+                        yield inner
+                    else:
+                        yield from run(depth + 1, inner.evaluate(loops[depth + 1].iter))
+
+        return run(0, iter(self.evaluate(loops[0].iter)))
+
+    def assign(self, target: ast.expr, value: Any) -> None:
+        """`target = value`, or with MISSING `del target`."""
+        match target:
+            case ast.Name(name):
+                if isinstance(value, Traced):
+                    value.suggest_name(name)
+                self.scope.store(self.mangled(name), value)
+            case ast.Attribute(owner, name):
+                self.apply(target, self.tracer.set_attribute, self.evaluate(owner), self.mangled(name), value)
+            case ast.Subscript(owner, key):
+                self.apply(target, self.set_item, self.evaluate(owner), self.evaluate(key), value)
+            case ast.Tuple(parts) | ast.List(parts):
+                items = [MISSING] * len(parts) if value is MISSING else _unpacked(parts, value)
+                for part, item in zip(parts, items):
+                    self.assign(part.value if isinstance(part, ast.Starred) else part, item)
+            case _:
+                raise unsupported_syntax(target)
+
+    def set_item(self, owner: Any, key: Any, value: Any) -> None:
+        if value is not MISSING:
+            owner[key] = value
+        elif isinstance(owner, Traced):
+            raise ValueError("cannot delete array elements")
+        else:
+            del owner[key]
+        self.tracer.outside.require_unchanged(owner)
+
+
+def _operator(op: ast.AST) -> Any:
+    return getattr(operator, f"__{OPERATORS[type(op)]}__")
+
+
+def _unpacked(targets: list[ast.expr], value: Any) -> list[Any]:
+    items = list(value)
+    stars = [k for k, target in enumerate(targets) if isinstance(target, ast.Starred)]
+    if len(items) < len(targets) - len(stars):
+        raise ValueError(f"not enough values to unpack (expected {len(targets)}, got {len(items)})")
+    if stars:
+        rest = slice(stars[0], len(items) - (len(targets) - stars[0] - 1))
+        items[rest] = [items[rest]]
+    if len(items) > len(targets):
+        raise ValueError(f"too many values to unpack (expected {len(targets)})")
+    return items

@@ -1,0 +1,194 @@
+"""Stand-ins for objects that are not arrays. Every operation on one goes back to the tracer.
+
+They are real Python objects, so `sorted`, `zip` or `map` can be given them as they are. Their own
+attributes start with an underscore, to keep out of the way of the user's.
+"""
+
+from __future__ import annotations
+
+import types
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from refcomp.capture.sources import Source
+from refcomp.errors import RefcompError
+from refcomp.numpy_api.traced import Foreign
+
+if TYPE_CHECKING:
+    from refcomp.capture.tracer import Tracer
+
+MISSING: Any = object()
+
+
+class Transparent:
+    """A wrapper that the tracer looks through: it calls `__wrapped__` instead."""
+
+    __wrapped__: Any
+
+
+class StandIn(Foreign):
+    __slots__ = ("_tracer",)
+    _tracer: Tracer
+    __array_ufunc__ = None  # NumPy's scalars then leave operators to this object
+
+    def __init__(self, tracer: Tracer, **fields: Any) -> None:
+        for name, value in {"_tracer": tracer, **fields}.items():
+            object.__setattr__(self, name, value)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._tracer.call(self, args, kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith(("__array", "__numpy")):
+            raise AttributeError(name)
+        return self._tracer.attribute(self, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        self._tracer.set_attribute(self, name, value)
+
+    def __delattr__(self, name: str) -> None:
+        self._tracer.set_attribute(self, name, MISSING)
+
+    def __repr__(self) -> str:
+        raise RefcompError("This object cannot be turned into text here.", "Format it outside.")
+
+
+class Handle(StandIn):
+    """A module, a class or a function written in C. There is one handle for each."""
+
+    __slots__ = ("_target",)
+    _target: Any
+
+    def _unwrapped(self) -> Any:
+        return self._target
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("dtype", "__numpy_dtype__") and isinstance(self._target, type):
+            if issubclass(self._target, np.generic | int | float | complex):
+                return np.dtype(self._target)  # how `x.dtype == np.float32` finds the dtype
+        return super().__getattr__(name)
+
+    def __eq__(self, other: object) -> bool:
+        return bool(self._target == unwrapped(other))
+
+    def __hash__(self) -> int:
+        return hash(self._target)
+
+    def __or__(self, other: Any) -> Any:
+        return self._target | unwrapped(other)
+
+    def __ror__(self, other: Any) -> Any:
+        return unwrapped(other) | self._target
+
+    def __repr__(self) -> str:
+        return repr(self._target)
+
+    def __getitem__(self, key: Any) -> Any:
+        raise RefcompError(f"{self._target!r} cannot be indexed here.", "Look it up outside.")
+
+    __iter__ = __len__ = __contains__ = lambda self, *_: self[0]
+
+    def __bool__(self) -> bool:
+        return True
+
+
+def unwrapped(x: Any) -> Any:
+    if type(x) is tuple:
+        return tuple(map(unwrapped, x))
+    return x._target if isinstance(x, Handle) else x
+
+
+class Function(StandIn):
+    """A Python function from outside."""
+
+    __slots__ = ("_real", "_source")
+    _real: types.FunctionType
+    _source: Source
+
+    def __init__(self, tracer: Tracer, real: types.FunctionType, source: Source) -> None:
+        super().__init__(tracer, _real=real, _source=source)
+
+
+class Method:
+    """A function with its first arguments given."""
+
+    def __init__(self, function: Any, *first: Any) -> None:
+        self.__func__, self._first = function, first
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.__func__(*self._first, *args, **kwargs)
+
+    def __eq__(self, other: object) -> bool:
+        raise RefcompError("Methods cannot be compared here.", "Compare them outside.")
+
+
+class Instance(StandIn):
+    """An object of any other class: one from outside, or one that the program made."""
+
+    __slots__ = ("_class", "_fields", "_real", "_source")
+    _class: type
+    _real: Any
+    _source: Source | None
+    _fields: dict[str, Any]
+
+    def __init__(self, tracer: Tracer, cls: type, real: Any = None, source: Source | None = None) -> None:
+        super().__init__(tracer, _class=cls, _real=real, _source=source, _fields={})
+
+    def _has_operators(self) -> bool:
+        return getattr(self._class, "__array_ufunc__", MISSING) is None
+
+    def _not_an_array(self) -> RefcompError:
+        return RefcompError(
+            f"{self._source or 'This'} is a {self._class.__name__}, which cannot be used as an array.",
+            "Convert it with np.asarray outside the compiled function.",
+        )
+
+    def __hash__(self) -> int:
+        if self._class.__hash__ is not object.__hash__:
+            return int(self._tracer.call_special(self, "__hash__"))
+        return id(self)
+
+
+class Super(StandIn):
+    __slots__ = ("_after", "_instance")
+    _after: type
+    _instance: Any
+
+
+class Unusable(Foreign):
+    """An array that kernels cannot take. It may be passed around, but any use is refused."""
+
+    __slots__ = ("_advice", "_cause")
+    __array_ufunc__ = None
+
+    def __init__(self, cause: str, advice: str) -> None:
+        self._cause, self._advice = cause, advice
+
+    def _not_an_array(self) -> RefcompError:
+        return RefcompError(self._cause, self._advice)
+
+    def __getattr__(self, *_: Any) -> Any:
+        raise self._not_an_array()
+
+
+_BINARY = "add sub mul matmul truediv floordiv mod divmod pow lshift rshift and or xor".split()
+_OTHERS = """lt le gt ge eq ne neg pos abs invert bool len iter next reversed contains getitem
+    setitem delitem int float index round str repr format enter exit""".split()
+
+
+def _forward(name: str) -> None:
+    setattr(Instance, name, lambda self, *args: self._tracer.call_special(self, name, *args))
+    setattr(Unusable, name, Unusable.__getattr__)
+
+
+for _name in [*_OTHERS, *(prefix + name for name in _BINARY for prefix in ("", "r", "i"))]:
+    _forward(f"__{_name}__")
+
+
+def writes_outside(what: str) -> RefcompError:
+    return RefcompError(
+        f"This changes {what}, which lives outside the compiled function. Only the contents of "
+        "outside arrays can be changed.",
+        "Return the new value and store it in the caller, or write into an array with x[...] = y.",
+    )

@@ -1,0 +1,306 @@
+"""The record of outside state. Each value read from outside becomes an input or a guard."""
+
+from __future__ import annotations
+
+import collections
+import enum
+import functools
+import keyword
+import types
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from refcomp.capture.objects import Function, Instance, Method, Transparent, Unusable, writes_outside
+from refcomp.capture.sources import Guard, Source
+from refcomp.errors import RefcompError
+from refcomp.ir.graph import Value
+from refcomp.ir.layout import Layout
+from refcomp.ir.terms import Term
+from refcomp.ir.types import Type, is_supported
+from refcomp.numpy_api.dispatch import is_numpy
+from refcomp.numpy_api.traced import HostScalar, Storage, Traced
+from refcomp.runtime import devices
+
+if TYPE_CHECKING:
+    from refcomp.capture.tracer import Tracer
+
+# Each guard is checked on every call; this many take about a millisecond.
+MAX_GUARDS = 30_000
+
+_SINGLETONS = (type(None), type(...), bool, enum.Enum)
+_VALUES = (int, str, bytes, range, np.dtype, np.str_, types.UnionType, frozenset)
+_CONTAINERS = (list, tuple, dict, collections.OrderedDict, set)
+
+
+@dataclass(frozen=True)
+class Input:
+    value: Value
+    layout: Layout
+    source: Source
+    example: Any
+
+
+@dataclass(eq=False, kw_only=True)
+class InputStorage(Storage):
+    outside: Outside
+    source: Source
+    example: Any
+
+    def is_writeable(self) -> bool:
+        on_host = isinstance(self.example, np.ndarray)
+        writeable: bool = self.example.flags.writeable if on_host else self.example.writeable
+        flag = "{}.flags.writeable" if on_host else "{}.writeable"
+        self.outside.guard(flag if writeable else "not " + flag, self.source)
+        if writeable and self.layout.may_overlap_itself:
+            raise RefcompError(
+                f"{self.source} is written to, but its own elements may overlap.",
+                "Pass a copy of it.",
+            )
+        return writeable
+
+
+class ScalarInput(HostScalar):
+    """A number from outside. It stays out of the guards until its value is needed."""
+
+    __slots__ = ("outside", "source")
+
+    def __init__(self, outside: Outside, example: Any, source: Source) -> None:
+        super().__init__(outside.tracer.recorder, example)
+        self.outside, self.source = outside, source
+
+    @property
+    def term(self) -> Term:
+        if self.source not in self.outside.inputs:
+            value = Value(Type(self.dtype, (), self.kind), self.source.name)
+            self.outside.add_input(value, self.layout, self.source, self.example)
+        return Term(self.recorder, self.outside.inputs[self.source].value)
+
+    def compute(self, function: Callable[..., Any], *operands: Any) -> Any:
+        """The guards do this arithmetic on each call, and its result is one more input."""
+        try:
+            result = super().compute(function, *operands)
+        except Exception:
+            for operand in operands:  # another value might not raise
+                if isinstance(operand, ScalarInput):
+                    operand.concrete()
+            raise
+        parts = [x.source if isinstance(x, ScalarInput) else getattr(x, "example", x) for x in operands]
+        source = self.outside.source("{}(" + ", ".join(["{}"] * len(parts)) + ")", function, *parts)
+        return self.outside.lift(result, source, varies=True)
+
+    def miniature(self) -> Any:
+        return type(self.example)(1)  # an error that depends on the value needs a guard
+
+    def concrete(self, purpose: str = "") -> Any:
+        self.outside.guard_value(self.source, self.example)
+        return self.example
+
+
+class Outside:
+    def __init__(self, tracer: Tracer, seen_ints: dict[str, int | None]) -> None:
+        self.tracer = tracer
+        self.guards: dict[Source, Guard] = {}
+        self.inputs: dict[Source, Input] = {}
+        self._seen_ints = seen_ints  # by earlier compilations; None for one that has changed
+        self._sources: dict[Any, Source] = {}
+        self._lifted: dict[Source, Any] = {}
+        self._stand_ins: dict[int, tuple[Any, Any]] = {}  # by id: the real object and its stand-in
+        self._origins: dict[int, Source] = {}  # by the stand-in's id
+        self._snapshots: dict[int, tuple[Any, list[Any]]] = {}
+
+    def source(self, code: str, *parts: Any, name: str = "") -> Source:
+        """The one source for this expression, so that nothing is read or guarded twice."""
+        key = (code, *((type(p), p) if type(p) in (int, str) else id(p) for p in parts))
+        if key not in self._sources:
+            self._sources[key] = Source(code, parts, name)
+        return self._sources[key]
+
+    def attribute(self, owner: Any, name: str, shown: str = "") -> Source:
+        if name.isidentifier() and name.isascii() and not keyword.iskeyword(name):
+            return self.source("{}." + name, owner, name=shown)
+        return self.source("getattr({}, {})", owner, name, name=shown)
+
+    def guard(self, code: str, *parts: Any, name: str = "") -> None:
+        condition = self.source(code, *parts, name=name)
+        if condition not in self.guards:
+            if len(self.guards) >= MAX_GUARDS:
+                raise RefcompError(
+                    f"The function reads more than {MAX_GUARDS:,} Python values from outside.",
+                    "Pass long lists as arrays, and keep long loops outside the function.",
+                )
+            self.guards[condition] = Guard(condition, self.tracer.recorder.location)
+
+    def guard_value(self, source: Source, value: Any) -> None:
+        if isinstance(value, float | complex | np.generic) and not (value and value == value):
+            # Equality tells neither the zeros apart nor a NaN from itself.
+            self.guard("repr({}) == {}", source, repr(value), name=f"{source} is {value!r}")
+        else:
+            self.guard("{} == {}", source, value)
+
+    def add_input(self, value: Value, layout: Layout, source: Source, example: Any) -> None:
+        self.inputs[source] = Input(self.tracer.recorder.adopt(value), layout, source, example)
+
+    def origin(self, stand_in: Any) -> Source | None:
+        """Where the object came from, if it stands for one from outside."""
+        return self._origins.get(id(stand_in))
+
+    def same(self, a: Any, b: Any) -> bool:
+        """`a is b`."""
+        if a is not b and (first := self.origin(a)) and (second := self.origin(b)):
+            self.guard("{} is not {}", first, second)
+        return a is b
+
+    def lift(self, value: Any, source: Source, varies: bool = False) -> Any:
+        """What the traced program sees when it reads `value` at `source`."""
+        if source not in self._lifted:
+            self._lifted[source] = self._lift(value, source, varies)
+        return self._lifted[source]
+
+    def _lift(self, value: Any, source: Source, varies: bool) -> Any:
+        cls = type(value)
+        if issubclass(cls, _SINGLETONS) or is_fixed(value):
+            self.guard("{} is {}", source, value)
+            return value if issubclass(cls, _SINGLETONS) else self.tracer.handle(value)
+        if cls is not tuple and id(value) in self._stand_ins:
+            stand_in = self._stand_ins[id(value)][1]
+            self.guard("{} is {}", source, self.origin(stand_in))
+            return stand_in
+        self.guard("type({}) is {}", source, cls)
+        if cls is float or (isinstance(value, np.generic) and is_supported(value.dtype)):
+            return ScalarInput(self, value, source)
+        if cls is int and (varies or self._has_changed(source, value)) and abs(value) < 2**63:
+            self.guard("abs({}) < {}", source, 2**63)
+            return ScalarInput(self, value, source)
+        if cls in (*_VALUES, complex) or isinstance(value, np.dtype):
+            self.guard_value(source, value)
+            return value
+        if cls is slice:
+            return slice(*(self.read(value, source, end) for end in ("start", "stop", "step")))
+        if cls is types.MethodType:
+            return Method(*(self.read(value, source, part) for part in ("__func__", "__self__")))
+        if cls in _CONTAINERS or (issubclass(cls, tuple) and hasattr(cls, "_make")):
+            return self._lift_container(value, source)
+        return self._remember(value, self._lift_object(value, source), source)
+
+    def read(self, owner: Any, source: Any, name: str) -> Any:
+        return self.lift(getattr(owner, name), self.attribute(source, name))
+
+    def _has_changed(self, source: Source, value: int) -> bool:
+        if self._seen_ints.setdefault(str(source), value) != value:
+            self._seen_ints[str(source)] = None
+        return self._seen_ints[str(source)] is None
+
+    def _remember(self, value: Any, stand_in: Any, source: Source) -> Any:
+        self._stand_ins[id(value)] = (value, stand_in)
+        self._origins[id(stand_in)] = source
+        return stand_in
+
+    def _lift_object(self, value: Any, source: Source) -> Any:
+        if isinstance(value, np.ndarray | devices.DeviceArray):
+            return self._lift_array(value, source)
+        if devices.is_foreign(value):
+            return self._lift_array(devices.adopt(value), self.source("{}({})", devices.adopt, source, name=str(source)))
+        if isinstance(value, np.generic):
+            return Unusable(f"{source} has dtype {value.dtype}, which is not supported.", _CONVERT)
+        if isinstance(value, types.FunctionType):
+            return Function(self.tracer, value, source)
+        if isinstance(value, Transparent):
+            return Method(self.read(value, source, "__wrapped__"))
+        if type(value) is functools.partial:
+            function, args, keywords = (self.read(value, source, n) for n in ("func", "args", "keywords"))
+            return functools.partial(function, *args, **keywords)
+        if type(value) is types.BuiltinMethodType and type(value.__self__) in (*_CONTAINERS, np.ndarray):
+            self.guard("{}.__name__ == {}", source, value.__name__)
+            return self.tracer.attribute(self.read(value, source, "__self__"), value.__name__)
+        return Instance(self.tracer, type(value), value, source)
+
+    def _lift_array(self, array: Any, source: Source) -> Any:
+        if problem := why_unusable(array):
+            self.guard("{}({}) == {}", why_unusable, source, problem)
+            return Unusable(f"{source} {problem[0]}.", problem[1])
+        for name in ("dtype", "shape", "strides"):
+            self.guard("{}." + name + " == {}", source, getattr(array, name))
+        on_host = isinstance(array, np.ndarray)
+        if on_host:
+            self.guard("{}.flags.aligned", source)
+        layout = Layout(array.shape, tuple(stride // array.itemsize for stride in array.strides))
+        device = "cpu" if on_host else array.device
+        value = Value(Type(array.dtype, array.shape, device=device), str(source))
+        self.add_input(value, layout, source, array)
+        storage = InputStorage(value, layout, outside=self, source=source, example=array)
+        return Traced(self.tracer.recorder, storage)
+
+    def _lift_container(self, value: Any, source: Source) -> Any:
+        """A real container of stand-ins, so that Python's own functions work on it."""
+
+        def item(key: Any) -> Any:
+            return self.lift(value[key], self.source("{}[{}]", source, key))
+
+        if isinstance(value, dict | set) and not all(map(_is_plain_key, value)):
+            return self._remember(value, Instance(self.tracer, type(value), value, source), source)
+        if isinstance(value, dict | set):
+            self.guard("list({}) == {}", source, list(value))
+            if not all(type(key) is str for key in value):  # 1 == 1.0 == True
+                self.guard("repr(list({})) == {}", source, repr(list(value)))
+        else:
+            self.guard("len({}) == {}", source, len(value))
+        if isinstance(value, tuple):
+            shadow = tuple.__new__(type(value), map(item, range(len(value))))
+            return self._remember(value, shadow, source) if hasattr(value, "_make") else shadow
+        copy = self._remember(value, type(value)(), source)  # first, in case it contains itself
+        if isinstance(value, list):
+            copy.extend(map(item, range(len(value))))
+        else:
+            copy.update(value if isinstance(value, set) else {key: item(key) for key in value})
+        self._snapshots[id(copy)] = (copy, _contents(copy))
+        return copy
+
+    def require_unchanged(self, *containers: Any) -> None:
+        """Refuse if the program changed one of these outside containers, or by default any."""
+        for key in map(id, containers) if containers else self._snapshots:
+            if key in self._snapshots:
+                container, before = self._snapshots[key]
+                now = _contents(container)
+                if len(now) != len(before) or any(a is not b for a, b in zip(now, before)):
+                    raise writes_outside(f"the {type(container).__name__} {self._origins[key]}")
+
+
+_CONVERT = "Convert it with astype to bool, an integer or a float, in native byte order."
+
+
+def why_unusable(array: Any) -> tuple[str, str] | None:
+    """The cause and the way forward, for an array that kernels cannot take."""
+    if type(array) not in (np.ndarray, devices.DeviceArray):
+        return (
+            f"is a {type(array).__name__}, a subclass of ndarray with rules of its own",
+            "Pass np.asarray(...) of it if plain ndarray behaviour is what you want.",
+        )
+    if not is_supported(array.dtype):
+        return f"has dtype {array.dtype}, which is not supported", _CONVERT
+    if isinstance(array, np.ndarray) and not array.flags.aligned:
+        return "is not aligned in memory", "Pass a copy of it."
+    return None
+
+
+def is_fixed(value: Any) -> bool:
+    """Modules, classes and functions written in C are known by their identity."""
+    if isinstance(value, type | types.ModuleType | types.MethodDescriptorType | types.WrapperDescriptorType):
+        return True
+    if isinstance(value, types.BuiltinFunctionType):
+        return value.__self__ is None or isinstance(value.__self__, types.ModuleType)
+    return isinstance(value, np.ufunc | type(np.sum)) or (
+        isinstance(value, types.FunctionType) and is_numpy(value)
+    )
+
+
+def _is_plain_key(key: Any) -> bool:
+    if type(key) is tuple:
+        return all(map(_is_plain_key, key))
+    return isinstance(key, (*_SINGLETONS, *_VALUES, float, np.generic)) or is_fixed(key)
+
+
+def _contents(container: Any) -> list[Any]:
+    return [*container, *container.values()] if isinstance(container, dict) else list(container)

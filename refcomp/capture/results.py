@@ -1,0 +1,121 @@
+"""How to build the function's result from the graph's outputs and the caller's own objects.
+
+Outputs are whole, distinct arrays. Views are taken after the run, of the real base, so that
+results share memory with each other and with the arguments just as they do in NumPy.
+"""
+
+from __future__ import annotations
+
+import collections
+import enum
+import types
+from typing import Any
+
+import numpy as np
+
+from refcomp.capture.objects import Handle, Instance
+from refcomp.capture.outside import InputStorage, ScalarInput
+from refcomp.capture.sources import Source, listed
+from refcomp.capture.tracer import Tracer
+from refcomp.errors import RefcompError
+from refcomp.ir.graph import Value
+from refcomp.ir.layout import Layout
+from refcomp.ir.steps import Broadcast, Steps, apply_steps
+from refcomp.ir.types import Kind
+from refcomp.numpy_api.indexing import ChosenRow
+from refcomp.numpy_api.traced import Storage, Traced
+
+OUTPUTS = Source("run_the_graph()")  # bound by whoever runs the graph
+
+_IMMUTABLE = (bool, int, float, complex, str, bytes, range, enum.Enum, np.generic, np.dtype, type)
+
+
+class Results:
+    def __init__(self, tracer: Tracer, on_device: bool) -> None:
+        self.outputs: list[Value] = []
+        self.layouts: list[Layout] = []
+        self._tracer, self._on_device = tracer, on_device
+        self._built: dict[int, Any] = {}
+
+    def build(self, x: Any) -> Any:
+        """A source for the result `x`, or `x` itself if it is the same on every call."""
+        if x is None or x is ... or isinstance(x, _IMMUTABLE):
+            return x
+        if id(x) not in self._built:
+            self._built[id(x)] = self._tracer.outside.origin(x) or self._build(x)
+        return self._built[id(x)]
+
+    def _build(self, x: Any) -> Any:
+        cls = type(x)
+        if isinstance(x, ScalarInput):
+            return x.source
+        if isinstance(x, Traced):
+            return self._array(x)
+        if isinstance(x, Handle):
+            return x._target
+        if cls in (tuple, list):
+            return listed("(*)" if cls is tuple else "[*]", [self.build(item) for item in x])
+        if cls in (set, frozenset, slice):
+            items = (x.start, x.stop, x.step) if cls is slice else x
+            return listed("{}(*)" if cls is slice else "{}([*])", [cls, *map(self.build, items)])
+        if cls in (dict, collections.OrderedDict):
+            pairs = [Source("({}, {})", (self.build(k), self.build(v))) for k, v in x.items()]
+            return listed("{}([*])", [cls, *pairs])
+        if isinstance(x, tuple) and hasattr(x, "_make"):
+            return listed("{}._make([*])", [cls, *map(self.build, x)])
+        if isinstance(x, Instance):
+            return Source("{}({}, {})", (instance_with, x._class, self._build(x._fields)))
+        name = self._tracer.type_of(x).__name__
+        raise RefcompError(
+            f"A compiled function cannot return a {name}.",
+            "Return arrays and numbers, in tuples, lists, dicts or dataclasses.",
+        )
+
+    def _array(self, x: Traced) -> Source:
+        base = self._base(x.storage)
+        if x.kind is Kind.PYTHON:
+            return Source("{}.item()", (base,))
+        if x.kind is Kind.SCALAR:  # on a device it stays a 0-d array, so that nothing waits
+            return base if self._on_device else Source("{}[()]", (base,))
+        if not x.is_view:
+            return base
+        return Source("{}({}, {}, {})", (view_of, base, x.steps, x.layout))
+
+    def _base(self, storage: Storage) -> Source:
+        if isinstance(storage, InputStorage):
+            return storage.source
+        if id(storage) not in self._built:
+            self._built[id(storage)] = self._new_base(storage)
+        source: Source = self._built[id(storage)]
+        return source
+
+    def _new_base(self, storage: Storage) -> Source:
+        if not isinstance(storage, ChosenRow):
+            self.outputs.append(storage.root)
+            self.layouts.append(storage.layout)
+            return Source(f"{{}}[{len(self.outputs) - 1}]", (OUTPUTS,))
+        return listed("{}({}, *)", [row_of, *map(self.build, [storage.parent, *storage.indices])])
+
+
+def view_of(base: Any, steps: Steps, layout: Layout) -> Any:
+    if isinstance(base, np.ndarray):
+        return apply_steps(base, steps) if steps else base[...]
+    size = base.itemsize
+    writeable = base.writeable and not any(isinstance(step, Broadcast) for step in steps)
+    strides = tuple(stride * size for stride in layout.strides)
+    return base.restride(layout.offset * size, layout.shape, strides, writeable)
+
+
+def row_of(array: Any, *indices: Any) -> Any:
+    if isinstance(array, np.ndarray):
+        return array[(*map(int, indices), ...)]
+    offset = sum(int(index) * stride for index, stride in zip(indices, array.strides))
+    count = len(indices)
+    return array.restride(offset, array.shape[count:], array.strides[count:], array.writeable)
+
+
+def instance_with(cls: type, fields: dict[str, Any]) -> Any:
+    instance = cls() if cls is types.SimpleNamespace else object.__new__(cls)
+    for name, value in fields.items():
+        object.__setattr__(instance, name, value)
+    return instance

@@ -1,0 +1,92 @@
+"""How to get an outside value again on a later call: as an expression on the arguments."""
+
+from __future__ import annotations
+
+import reprlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any
+
+from refcomp.errors import Location
+
+
+@dataclass(frozen=True, eq=False)
+class Source:
+    """`code` is Python with a `{}` for each part. A part is another source, or any object.
+
+    Objects are passed to the generated code by reference, so no user's text ever becomes code.
+    """
+
+    code: str
+    parts: tuple[Any, ...] = ()
+    name: str = ""  # what the user calls it, where that is not the code itself
+
+    def __post_init__(self) -> None:
+        if not self.name:
+            object.__setattr__(self, "name", self.code.format(*map(_show, self.parts)))
+
+    def __str__(self) -> str:
+        return self.name
+
+
+@dataclass(frozen=True)
+class Guard:
+    condition: Source
+    location: Location
+
+    def __str__(self) -> str:
+        return str(self.condition)
+
+
+def _show(part: Any) -> str:
+    if isinstance(part, Source):
+        text = str(part)
+        return text if len(text) <= 120 else text[:60] + " ... " + text[-55:]
+    if isinstance(part, type | ModuleType) or (callable(part) and hasattr(part, "__name__")):
+        return str(part.__name__)
+    return str(part) if hasattr(part, "itemsize") else reprlib.repr(part)
+
+
+ARGS, KWARGS = Source("args"), Source("kwargs")
+
+
+class Script:
+    """Straight-line Python that evaluates each source once."""
+
+    def __init__(self) -> None:
+        self.lines: list[str] = []
+        self.namespace: dict[str, Any] = {}
+        self._names: dict[int, str] = {id(ARGS): "args", id(KWARGS): "kwargs"}
+        self._alive: list[Any] = []
+
+    def name(self, part: Any) -> str:
+        """A variable that holds `part`, or its value if it is a source."""
+        pending = [part]
+        while pending:  # not recursive: `t += dt` in a long loop makes a long chain
+            top = pending[-1]
+            needs = top.parts if isinstance(top, Source) and id(top) not in self._names else ()
+            if missing := [p for p in needs if id(p) not in self._names]:
+                pending.extend(reversed(missing))
+            elif id(pending.pop()) not in self._names:
+                self.bind(top)
+        return self._names[id(part)]
+
+    def expression(self, source: Source) -> str:
+        return source.code.format(*map(self.name, source.parts))
+
+    def bind(self, part: Any, code: str | None = None) -> None:
+        """Give `part` a variable. A source is computed by `code`, which defaults to its own."""
+        name = f"v{len(self._names)}"
+        if isinstance(part, Source):
+            self.lines.append(f"{name} = {code or self.expression(part)}")
+        else:
+            self.namespace[name] = part
+        self._names[id(part)] = name
+        self._alive.append(part)
+
+
+def listed(code: str, parts: Sequence[Any], name: str = "") -> Source:
+    """A source whose `code` has `*` in place of a comma-separated list of all remaining parts."""
+    count = len(parts) - code.count("{}")
+    return Source(code.replace("*", "{}, " * count), tuple(parts), name)

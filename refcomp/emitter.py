@@ -1,0 +1,90 @@
+"""The protocol that a back end implements, and the registry that finds one by name."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from refcomp.errors import RefcompError
+from refcomp.ir.graph import Graph
+
+BUILT_IN = ("c", "triton", "numpy")
+ENTRY_POINT_GROUP = "refcomp.emitters"
+
+
+@dataclass(frozen=True)
+class Options:
+    """What the user asked of the generated code."""
+
+    allow_tf32: bool = False
+
+
+@dataclass(frozen=True)
+class KernelText:
+    name: str
+    source: str
+
+
+@dataclass(frozen=True)
+class Executable:
+    """`run(*inputs)` gives the graph's outputs as new arrays, in the layouts that it asks for.
+
+    An input is an array of the stated layout, or a number where its type is a scalar. `run` may
+    be called from several threads at once.
+    """
+
+    run: Callable[..., Sequence[Any]]
+    was_cached: bool = False
+
+
+@dataclass(frozen=True)
+class Module:
+    """Generated code. Nothing is built, and no compiler or device is needed, until `load`."""
+
+    load: Callable[[], Executable]
+    source: str
+    kernels: Sequence[KernelText] = ()
+    peak_bytes: int = 0
+    stages: Mapping[str, object] = field(default_factory=dict)  # each prints, for `explain`
+
+
+class Emitter(Protocol):
+    """A module or an object with these two names."""
+
+    @property
+    def DEVICES(self) -> Sequence[str]:
+        """Where the input arrays may be."""
+
+    def emit(self, graph: Graph, options: Options) -> Module:
+        """Generate code for a functional graph."""
+
+
+def find_emitter(name: str) -> Emitter:
+    if name in BUILT_IN:
+        _require_our_package()
+        return importlib.import_module(f"emitters.{name}")
+    from importlib import metadata  # 55 ms, so only for a name that is not built in
+
+    installed = metadata.entry_points(group=ENTRY_POINT_GROUP)
+    if name not in installed.names:
+        raise RefcompError(
+            f"There is no back end called {name!r}.",
+            f"Choose from {', '.join(['auto', *BUILT_IN, *sorted(installed.names)])}.",
+        )
+    emitter: Emitter = installed[name].load()
+    return emitter
+
+
+def _require_our_package() -> None:
+    spec = importlib.util.find_spec("emitters")
+    folders = spec.submodule_search_locations or () if spec else ()
+    if not any(os.path.exists(os.path.join(folder, "c", "toolchain.py")) for folder in folders):
+        raise RefcompError(
+            f"A module called 'emitters' ({spec and spec.origin}) hides refcomp's package of "
+            "that name.",
+            "Rename that module.",
+        )

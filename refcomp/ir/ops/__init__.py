@@ -1,0 +1,34 @@
+"""The primitives, one file for each family. Each has its type rule and its oracle side by side."""
+
+from refcomp.ir.ops.creation import Constant, Empty, Iota
+from refcomp.ir.ops.effects import Check, Commit, Raise, Write, WriteAt
+from refcomp.ir.ops.elementwise import Bitcast, Cast, Copy, Pointwise, Select, Ufunc
+from refcomp.ir.ops.indexing import Gather, Scatter, Update, View
+from refcomp.ir.ops.matmul import Matmul
+from refcomp.ir.ops.reductions import Accumulate, ArgReduce, Reduce, SquaredDeviations
+
+__all__ = [
+    "Accumulate",
+    "ArgReduce",
+    "Bitcast",
+    "Cast",
+    "Check",
+    "Commit",
+    "Constant",
+    "Copy",
+    "Empty",
+    "Gather",
+    "Iota",
+    "Matmul",
+    "Pointwise",
+    "Raise",
+    "Reduce",
+    "Scatter",
+    "Select",
+    "SquaredDeviations",
+    "Ufunc",
+    "Update",
+    "View",
+    "Write",
+    "WriteAt",
+]

@@ -1,0 +1,206 @@
+"""A view is a base and a chain of steps. Each step says what it does to shape, index and layout."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import numpy as np
+
+from refcomp.ir.layout import Layout, reshape_groups
+from refcomp.ir.types import Array
+from refcomp.shapes.affine import Size, constant_part, dot
+
+Index: TypeAlias = tuple[Size, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    shape: tuple[int, ...]  # of the view
+
+    def apply(self, parent: Array) -> Array:
+        """The view, taken by NumPy."""
+        raise NotImplementedError
+
+    def parent_index(self, index: Index, parent_shape: tuple[int, ...]) -> Index:
+        """Which element of the parent the view shows at `index`."""
+        raise NotImplementedError
+
+    def layout(self, parent: Layout) -> Layout | None:
+        """The view's place in the parent's memory; None if strides cannot describe it."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True, slots=True)
+class Slice(Step):
+    starts: tuple[int, ...]
+    steps: tuple[int, ...]
+
+    @staticmethod
+    def along(shape: tuple[int, ...], axis: int, start: int, stop: int) -> Slice:
+        sizes = (*shape[:axis], stop - start, *shape[axis + 1 :])
+        starts = tuple(start if a == axis else 0 for a in range(len(shape)))
+        return Slice(sizes, starts, (1,) * len(shape))
+
+    @property
+    def slices(self) -> tuple[slice, ...]:
+        stops = [a + n * step for a, n, step in zip(self.starts, self.shape, self.steps)]
+        return tuple(map(slice, self.starts, [s if s >= 0 else None for s in stops], self.steps))
+
+    def apply(self, parent: Array) -> Array:
+        return parent[(*self.slices, ...)]
+
+    def parent_index(self, index: Index, parent_shape: tuple[int, ...]) -> Index:
+        return tuple(i * step + start for i, start, step in zip(index, self.starts, self.steps))
+
+    def layout(self, parent: Layout) -> Layout:
+        strides = tuple(stride * step for stride, step in zip(parent.strides, self.steps))
+        offset = parent.offset + constant_part(dot(self.starts, parent.strides))
+        return Layout(self.shape, strides, offset)
+
+    def __str__(self) -> str:
+        def show(s: slice) -> str:
+            return f"{s.start}:{'' if s.stop is None else s.stop}" + f":{s.step}" * (s.step != 1)
+
+        return f"[{', '.join(map(show, self.slices))}]"
+
+
+@dataclass(frozen=True, slots=True)
+class Transpose(Step):
+    axes: tuple[int, ...]
+
+    @staticmethod
+    def of(shape: tuple[int, ...], axes: Sequence[int]) -> Transpose:
+        return Transpose(tuple(shape[axis] for axis in axes), tuple(axes))
+
+    def apply(self, parent: Array) -> Array:
+        return parent.transpose(self.axes)
+
+    def parent_index(self, index: Index, parent_shape: tuple[int, ...]) -> Index:
+        return tuple(index[self.axes.index(axis)] for axis in range(len(index)))
+
+    def layout(self, parent: Layout) -> Layout:
+        return Layout(self.shape, tuple(parent.strides[a] for a in self.axes), parent.offset)
+
+    def __str__(self) -> str:
+        return f".transpose({', '.join(map(str, self.axes))})"
+
+
+@dataclass(frozen=True, slots=True)
+class Reshape(Step):
+    def apply(self, parent: Array) -> Array:
+        return parent.reshape(self.shape)
+
+    def parent_index(self, index: Index, parent_shape: tuple[int, ...]) -> Index:
+        result: list[Size] = [0] * len(parent_shape)
+        for old, new in reshape_groups(parent_shape, self.shape):
+            strides = Layout.dense(tuple(self.shape[axis] for axis in new)).strides
+            flat = dot([index[axis] for axis in new], strides)
+            for axis in reversed(old[1:]):
+                flat, result[axis] = flat // parent_shape[axis], flat % parent_shape[axis]
+            result[old[0]] = flat
+        return tuple(result)
+
+    def layout(self, parent: Layout) -> Layout | None:
+        return parent.reshaped(self.shape)
+
+    def __str__(self) -> str:
+        return f".reshape({', '.join(map(str, self.shape))})"
+
+
+@dataclass(frozen=True, slots=True)
+class Broadcast(Step):
+    """The one step without an inverse: nothing is written through it."""
+
+    def apply(self, parent: Array) -> Array:
+        return np.broadcast_to(parent, self.shape)
+
+    def parent_index(self, index: Index, parent_shape: tuple[int, ...]) -> Index:
+        own = index[len(index) - len(parent_shape) :]
+        return tuple(0 if n == 1 else i for i, n in zip(own, parent_shape))
+
+    def layout(self, parent: Layout) -> Layout:
+        strides = [0 if n == 1 else stride for n, stride in zip(parent.shape, parent.strides)]
+        return Layout(self.shape, (*[0] * (len(self.shape) - len(strides)), *strides), parent.offset)
+
+    def __str__(self) -> str:
+        return f".broadcast({', '.join(map(str, self.shape))})"
+
+
+@dataclass(frozen=True, slots=True)
+class Strided(Step):
+    """Any layout over a 1-D parent. It places overlapping arguments in the memory they share."""
+
+    strides: tuple[int, ...]
+    offset: int
+
+    def apply(self, parent: Array) -> Array:
+        strides = [stride * parent.strides[0] for stride in self.strides]
+        start = parent[self.offset :]
+        # Bytes in place of the dtype, which the array interface loses for bfloat16.
+        raw = np.lib.stride_tricks.as_strided(start.view(f"V{start.itemsize}"), self.shape, strides)
+        return raw.view(parent.dtype)
+
+    def parent_index(self, index: Index, parent_shape: tuple[int, ...]) -> Index:
+        return (dot(index, self.strides) + self.offset,)
+
+    def layout(self, parent: Layout) -> Layout:
+        (unit,) = parent.strides
+        strides = tuple(stride * unit for stride in self.strides)
+        return Layout(self.shape, strides, parent.offset + self.offset * unit)
+
+    def __str__(self) -> str:
+        return f".strided({self.shape}, {self.strides}, {self.offset})"
+
+
+Steps: TypeAlias = tuple[Step, ...]
+
+
+def apply_steps(base: Array, steps: Steps) -> Array:
+    return functools.reduce(lambda array, step: step.apply(array), steps, base)
+
+
+def base_index(index: Index, base_shape: tuple[int, ...], steps: Steps) -> Index:
+    parents = [base_shape, *(step.shape for step in steps[:-1])]
+    for step, parent_shape in zip(reversed(steps), reversed(parents)):
+        index = step.parent_index(index, parent_shape)
+    return index
+
+
+def view_layout(base: Layout, steps: Steps) -> Layout | None:
+    layout: Layout | None = base
+    for step in steps:
+        layout = step.layout(layout) if layout else None
+    return layout
+
+
+def extend(base_shape: tuple[int, ...], steps: Steps, more: Steps) -> Steps:
+    """The chain `steps + more`, with like neighbours joined and idle steps left out."""
+    chain = list(steps)
+    for step in more:
+        match chain[-1] if chain else None, step:
+            case Transpose(_, first), Transpose(shape, second):
+                step = Transpose(shape, tuple(first[axis] for axis in second))
+                chain.pop()
+            case Slice(_, starts, strides), Slice(shape, inner, factors) if 0 not in shape:
+                starts = tuple(a + i * stride for a, i, stride in zip(starts, inner, strides))
+                step = Slice(shape, starts, tuple(a * b for a, b in zip(strides, factors)))
+                chain.pop()
+            case (Reshape(), Reshape()) | (Broadcast(), Broadcast()):
+                chain.pop()
+        if not _is_idle(step, chain[-1].shape if chain else base_shape):
+            chain.append(step)
+    return tuple(chain)
+
+
+def _is_idle(step: Step, parent_shape: tuple[int, ...]) -> bool:
+    match step:
+        case Slice(shape, _, strides):
+            return shape == parent_shape and all(s == 1 or n <= 1 for s, n in zip(strides, shape))
+        case Transpose(_, axes):
+            return list(axes) == sorted(axes)
+        case Strided():
+            return False
+    return step.shape == parent_shape

@@ -1,0 +1,245 @@
+"""New arrays: filled, counted, copied and converted."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from refcomp.errors import RefcompError
+from refcomp.ir import ops
+from refcomp.ir.types import Kind
+from refcomp.numpy_api.dispatch import evaluate_now, leaves
+from refcomp.numpy_api.indexing import assignable
+from refcomp.numpy_api.recorder import Recorder
+from refcomp.numpy_api.traced import (
+    Foreign,
+    Traced,
+    as_array,
+    concrete,
+    lowerings,
+    lowers,
+    new,
+    operand,
+    probe,
+    require_supported,
+)
+from refcomp.numpy_api.views import reshaped
+
+Function = Callable[..., Any]
+
+# Up to here a float32 holds every integer, so counting in integers gives NumPy's floats.
+_EXACT_IN_FLOAT32 = 2**24
+
+
+def _checked_shape(shape: Any) -> tuple[int, ...]:
+    shape = concrete(shape)
+    if shape is None:
+        raise TypeError("Use () not None as shape arguments")
+    return np.empty(shape, "V0").shape
+
+
+def _fill(recorder: Recorder, shape: tuple[int, ...], like: Any, value: Any) -> Traced:
+    if value is None:
+        return new(recorder.emit(ops.Empty(like.dtype, shape)), like)
+    source = operand(recorder, value)
+    is_python_int = source.python_type is int
+    term = source.converted(like.dtype) if is_python_int else source.term.astype(like.dtype)
+    return new(assignable(term, shape).broadcast_to(shape), like)
+
+
+def _blank(
+    value: Any, recorder: Recorder, shape: Any, dtype: Any = None, order: Any = "C", *, device: Any = None
+) -> Traced:
+    shape = _checked_shape(shape)
+    like = probe(np.empty, [min(n, 2) for n in shape], dtype, order, device=device)
+    return _fill(recorder, shape, like, value)
+
+
+def _blank_like(
+    value: Any,
+    recorder: Recorder,
+    a: Any,
+    dtype: Any = None,
+    order: str = "K",
+    subok: bool = True,
+    shape: Any = None,
+    *,
+    device: Any = None,
+) -> Traced:
+    model = as_array(recorder, a)
+    shape = model.shape if shape is None else _checked_shape(shape)
+    small = [min(n, 2) for n in shape]
+    like = probe(np.empty_like, model, dtype, _order(model, order), shape=small, device=device)
+    return _fill(recorder, shape, like, value)
+
+
+def _order(a: Traced, order: Any) -> Any:
+    """Settle "A" here: a miniature is contiguous even where its array is not."""
+    if order in ("A", "a"):
+        return "F" if a.layout.is_fortran and not a.layout.is_dense() else "C"
+    return order
+
+
+for _value, _plain, _like in (
+    (None, np.empty, np.empty_like),
+    (0, np.zeros, np.zeros_like),
+    (1, np.ones, np.ones_like),
+):
+    lowerings[_plain] = functools.partial(_blank, _value)
+    lowerings[_like] = functools.partial(_blank_like, _value)
+
+
+@lowers(np.full)
+def full(
+    recorder: Recorder, shape: Any, fill_value: Any, dtype: Any = None, order: Any = "C"
+) -> Traced:
+    value = operand(recorder, fill_value) if dtype is not None else as_array(recorder, fill_value)
+    return _blank(value, recorder, shape, value.dtype if dtype is None else dtype, order)
+
+
+@lowers(np.full_like)
+def full_like(recorder: Recorder, a: Any, fill_value: Any, *args: Any, **kwargs: Any) -> Traced:
+    return _blank_like(operand(recorder, fill_value), recorder, a, *args, **kwargs)
+
+
+@lowers(np.arange)
+def arange(recorder: Recorder, *args: Any, **kwargs: Any) -> Any:
+    args, kwargs = concrete((args, kwargs))
+    dtype = require_supported(np.dtype(kwargs.get("dtype") or np.int64))
+    if 1 <= len(args) <= 3 and set(kwargs) <= {"dtype"} and all(type(x) is int for x in args):
+        ends = [*args[:2], 0]
+        if dtype.kind in "iu":
+            limits = np.iinfo(dtype)
+            is_exact = limits.min <= min(ends) and max(ends) <= min(limits.max, 2**62)
+        else:
+            is_exact = dtype.itemsize >= 4 and max(map(abs, ends)) <= _EXACT_IN_FLOAT32 // 2
+        if is_exact and 0 not in args[2:] and len(numbers := range(*args)) > 1:
+            term = recorder.emit(ops.Iota(len(numbers)))
+            term = term if numbers.step == 1 else term * numbers.step
+            return new((term + numbers.start if numbers.start else term).astype(dtype))
+    return evaluate_now(recorder, np.arange, *args, **kwargs)
+
+
+@lowers(np.array)
+def array(
+    recorder: Recorder,
+    object: Any,
+    dtype: Any = None,
+    *,
+    copy: bool | None = True,
+    order: Any = "K",
+    subok: bool = False,
+    ndmin: int = 0,
+) -> Any:
+    if not any(isinstance(leaf, Traced | Foreign) for leaf in leaves(object)):
+        copy = True if isinstance(object, np.ndarray) else copy
+        return evaluate_now(recorder, np.array, object, dtype, copy=copy, order=order, ndmin=ndmin)
+    if isinstance(object, list | tuple):
+        like = probe(np.array, object, dtype, copy=copy, order=order)
+        source = _blank(None, recorder, _nested_shape(object), like.dtype, "F" if order == "F" else "C")
+        _fill_nested(source, object)
+    else:
+        source = _convert(operand(recorder, object), dtype, copy, order or "K")
+    missing = concrete(ndmin) - source.ndim
+    return reshaped(source, (1,) * missing + source.shape) if missing > 0 else source
+
+
+def _convert(a: Traced, dtype: Any, copy: bool | None, order: str) -> Traced:
+    like = probe(np.array, a, dtype, order=_order(a, order))
+    in_c, in_fortran = a.layout.is_dense(), a.layout.is_fortran
+    fits = {"C": in_c, "F": in_fortran}.get(order.upper(), True)
+    if not copy and a.kind is Kind.ARRAY and like.dtype == a.dtype and fits:
+        return a
+    if copy is False:
+        raise ValueError("Unable to avoid copy while creating an array as requested.")
+    return new(a.converted(like.dtype), like)
+
+
+def _nested_shape(items: Any) -> tuple[int, ...]:
+    if not isinstance(items, list | tuple | range):
+        return items.shape if isinstance(items, Traced) else ()
+    shapes = {_nested_shape(item) for item in items}
+    if len(shapes) > 1:
+        raise ValueError("setting an array element with a sequence: the shape is inhomogeneous")
+    return (len(items), *(shapes.pop() if shapes else ()))
+
+
+def _fill_nested(target: Any, items: Any) -> None:
+    for position, item in enumerate(items):
+        if isinstance(item, list | tuple) and any(isinstance(x, Traced) for x in leaves(item)):
+            _fill_nested(target[position], item)
+        else:
+            target[position] = item
+
+
+@lowers(np.asarray, np.asanyarray)
+def asarray(
+    recorder: Recorder, a: Any, dtype: Any = None, order: Any = None, *, copy: bool | None = None
+) -> Any:
+    return array(recorder, a, dtype, copy=copy, order=order)
+
+
+def _contiguous(order: str, recorder: Recorder, a: Any, dtype: Any = None) -> Any:
+    return array(recorder, a, dtype, copy=None, order=order, ndmin=1)
+
+
+lowerings[np.ascontiguousarray] = functools.partial(_contiguous, "C")
+lowerings[np.asfortranarray] = functools.partial(_contiguous, "F")
+
+
+@lowers(np.copy)
+def copy(recorder: Recorder, a: Any, order: str = "K", subok: bool = False) -> Any:
+    return array(recorder, a, order=order)
+
+
+@lowers(np.ndarray.copy)
+def copy_method(recorder: Recorder, a: Traced, order: str = "C") -> Any:
+    return array(recorder, a, order=order) if a.kind is Kind.ARRAY else a
+
+
+@lowers(np.ndarray.astype, np.astype)
+def astype(
+    recorder: Recorder,
+    a: Any,
+    dtype: Any,
+    order: str = "K",
+    casting: str = "unsafe",
+    subok: bool = True,
+    copy: bool = True,
+) -> Traced:
+    if casting == "same_value":
+        raise RefcompError("casting='same_value' is not supported.", "Use casting='unsafe'.")
+    x = operand(recorder, a)
+    like = probe(lambda small: small.astype(dtype, _order(x, order), casting), x)
+    if x.kind is not Kind.ARRAY:
+        return new(x.term.astype(like.dtype), like)
+    return _convert(x, like.dtype, True if copy else None, _order(x, order))
+
+
+@lowers(np.generic)
+def scalar_type(recorder: Recorder, cls: type, value: Any) -> Any:
+    """`np.float32(x)`."""
+    x = operand(recorder, value)
+    like = probe(cls, x)
+    return x if x.shape and like.dtype == x.dtype else new(x.converted(like.dtype), like)
+
+
+@lowers(np.ndarray.fill)
+def fill(recorder: Recorder, a: Traced, value: Any) -> None:
+    probe(np.ndarray.fill, a, value)
+    a[...] = value
+
+
+@lowers(np.copyto)
+def copyto(
+    recorder: Recorder, dst: Traced, src: Any, casting: str = "same_kind", where: Any = True
+) -> None:
+    source, mask = operand(recorder, src), operand(recorder, where)
+    probe(np.copyto, dst, source, casting, mask)
+    term = assignable(source.converted(dst.dtype), dst.shape)
+    if where is not True:
+        term = assignable(mask.converted(np.dtype(bool)), dst.shape).select(term, dst.term)
+    dst.write(term)

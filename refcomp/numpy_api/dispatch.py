@@ -1,0 +1,143 @@
+"""Decides how a call to NumPy is handled: in Python, by a lowering, as a constant, or not at all."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from refcomp.errors import RefcompError
+from refcomp.numpy_api.recorder import Recorder
+from refcomp.numpy_api.traced import Foreign, HostScalar, Traced, concrete, constant, lowerings
+
+Function = Callable[..., Any]
+
+_ArrayFunction: Any = type(np.sum)
+_SAVES_FILES = {np.save, np.savez, np.savez_compressed, np.savetxt}
+# Pure functions that take no array, and so are not array functions to NumPy.
+_OTHER_PURE_NAMES = """bartlett blackman broadcast_shapes diag_indices dtype finfo hamming hanning
+    identity eye iinfo indices isdtype isscalar issubdtype kaiser promote_types tri tril_indices
+    triu_indices"""
+_OTHER_PURE = {getattr(np, name) for name in _OTHER_PURE_NAMES.split()}
+_PLAIN = (bool, int, float, complex, str, bytes, range, type, np.generic, np.dtype, np.ndarray)
+
+
+def is_numpy(function: Any) -> bool:
+    """Whether `call` is the one to handle this function."""
+    if isinstance(function, np.ufunc | _ArrayFunction) or is_scalar_type(function):
+        return True
+    if isinstance(getattr(function, "__self__", None), np.ufunc):
+        return True
+    if function in lowerings or function in _OTHER_PURE:
+        return True
+    return getattr(function, "__module__", "") == "numpy.fft"
+
+
+def is_scalar_type(function: Any) -> bool:
+    return isinstance(function, type) and issubclass(function, np.generic)
+
+
+def call(recorder: Recorder, function: Function, args: tuple[Any, ...], kwargs: Any) -> Any:
+    args, kwargs = tuple(map(_unwrapped, args)), {k: _unwrapped(x) for k, x in kwargs.items()}
+    takes_scalars = isinstance(function, np.ufunc) or is_scalar_type(function)
+    if takes_scalars and not kwargs and all(map(is_on_host, args)):
+        return on_host(function, *args)
+    if isinstance(ufunc := getattr(function, "__self__", None), np.ufunc):
+        function, args = getattr(np.ufunc, function.__name__), (ufunc, *args)
+    elif is_scalar_type(function):
+        function, args = np.generic, (function, *args)
+    if (lowering := lowerings.get(function)) is None:
+        return evaluate_now(recorder, function, *args, **kwargs)
+    try:
+        return lowering(recorder, *args, **kwargs)
+    except TypeError as error:
+        # Raised by this very call, so the arguments do not fit the lowering's parameters.
+        if error.__traceback__ and error.__traceback__.tb_next is None:
+            _refuse_arguments(function, args, kwargs, error)
+        raise
+
+
+def _unwrapped(x: Any) -> Any:
+    return x._unwrapped() if isinstance(x, Foreign) else x
+
+
+def _refuse_arguments(function: Function, args: Any, kwargs: Any, error: TypeError) -> None:
+    try:
+        inspect.signature(function).bind(*args, **kwargs)
+    except ValueError:  # no signature to tell a mistake from a gap of ours
+        pass
+    problem = str(error).partition("() ")[2]
+    raise RefcompError(
+        f"refcomp's {_name(function)} {problem}.", "Leave that argument out."
+    ) from None
+
+
+def is_on_host(x: Any) -> bool:
+    return x is None or isinstance(x, HostScalar | bool | int | float | complex | str | np.generic)
+
+
+def on_host(function: Function, *operands: Any) -> Any:
+    """`function(*operands)` for scalars that Python has."""
+    scalars = [x for x in operands if isinstance(x, HostScalar)]
+    if not scalars:
+        return function(*operands)
+    varying = [x for x in scalars if type(x) is not HostScalar]
+    return (varying or scalars)[0].compute(function, *operands)
+
+
+def leaves(x: Any) -> Iterator[Any]:
+    if isinstance(x, list | tuple | dict):
+        for item in x.values() if isinstance(x, dict) else x:
+            yield from leaves(item)
+    elif isinstance(x, slice):
+        yield from leaves((x.start, x.stop, x.step))
+    else:
+        yield x
+
+
+def evaluate_now(recorder: Recorder, function: Function, *args: Any, **kwargs: Any) -> Any:
+    """Run a pure NumPy function on known arguments. Its result is a constant of the graph."""
+    unsupported = RefcompError(
+        f"{_name(function)} is not supported on values that are only known at run time.",
+        "Call it outside the compiled function, and pass in the result.",
+    )
+    for leaf in leaves((args, kwargs)):
+        if isinstance(leaf, Foreign) and not callable(leaf):
+            raise leaf._not_an_array()
+        plain = leaf is None or leaf is ... or isinstance(leaf, (*_PLAIN, np.ufunc))
+        if function in _SAVES_FILES or not (leaf.is_known() if isinstance(leaf, Traced) else plain):
+            raise unsupported
+    args, kwargs = concrete((args, kwargs))
+    given = [(x, x.tobytes()) for x in leaves((args, kwargs)) if isinstance(x, np.ndarray)]
+    result = function(*args, **kwargs)
+    made = [x for x in leaves(result) if isinstance(x, np.ndarray)]
+    arrays = [array for array, _ in given]
+    aliases = any(
+        np.may_share_memory(x, y) for i, x in enumerate(made) for y in arrays + made[:i]
+    ) and function not in (np.nonzero, np.ndarray.nonzero, np.where, np.unravel_index)
+    if aliases or any(array.tobytes() != before for array, before in given):
+        raise RefcompError(
+            f"{_name(function)} is not supported where it writes to an array or gives a view.",
+            "Call it outside the compiled function, and pass in the result.",
+        )
+    return _constants(recorder, result)
+
+
+def _constants(recorder: Recorder, result: Any) -> Any:
+    if type(result) is np.ndarray:
+        return constant(recorder, result)
+    if isinstance(result, list | tuple):
+        items = [_constants(recorder, item) for item in result]
+        return getattr(type(result), "_make", type(result))(items)
+    return result
+
+
+def _name(function: Any) -> str:
+    if isinstance(function, functools.partial):
+        return _name(function.func)
+    module = getattr(function, "__module__", None) or ""
+    prefix = module.replace("numpy", "np") + "." if module.startswith("numpy") else ""
+    return prefix + str(getattr(function, "__qualname__", function.__name__))

@@ -1,0 +1,322 @@
+"""What a traced program holds in place of an array or a scalar."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from refcomp.errors import RefcompError
+from refcomp.ir import ops
+from refcomp.ir.graph import Value
+from refcomp.ir.layout import Layout
+from refcomp.ir.steps import Broadcast, Step, Steps, extend, view_layout
+from refcomp.ir.terms import Term
+from refcomp.ir.types import Array, DType, Kind, is_supported
+from refcomp.numpy_api.recorder import Recorder
+
+
+class Foreign:
+    """Stands for any other object: a function, a class, or an instance of the user's own."""
+
+    __slots__ = ()
+
+    def _unwrapped(self) -> Any:
+        """What NumPy should be given: the real thing, for a class such as np.float32."""
+        return self
+
+    def _has_operators(self) -> bool:
+        """Whether an array leaves `array + self` to this object."""
+        return False
+
+    def _not_an_array(self) -> RefcompError:
+        return RefcompError("This object cannot be used as an array.", "Pass an array or a number.")
+
+
+@dataclass(eq=False)
+class Storage:
+    """The memory that an array and its views share."""
+
+    root: Value
+    layout: Layout  # as NumPy would lay it out: that decides which reshapes are views
+    writes: int = 0
+
+    def is_writeable(self) -> bool:
+        return True
+
+    def before_read(self) -> None:
+        pass
+
+    def after_write(self) -> None:
+        self.writes += 1
+
+    @property
+    def version(self) -> int:
+        return self.writes
+
+
+class Traced:
+    """An array or a scalar whose contents are not known yet. `operators` gives it NumPy's methods."""
+
+    __slots__ = ("_value", "dtype", "is_view", "kind", "layout", "recorder", "steps", "storage")
+
+    def __init__(
+        self, recorder: Recorder, storage: Storage, steps: Steps = (), value: Value | None = None
+    ) -> None:
+        self.recorder, self.storage, self.steps = recorder, storage, steps
+        self._value, self.is_view = value or storage.root, value is not None
+        self.dtype, self.kind = self._value.dtype, storage.root.type.kind
+        layout = view_layout(storage.layout, steps)
+        assert layout is not None
+        self.layout = layout
+
+    @property
+    def term(self) -> Term:
+        self.storage.before_read()
+        return Term(self.recorder, self._value)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.layout.shape
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def python_type(self) -> type:
+        """What `type(x)` is in the plain function."""
+        if self.kind is Kind.ARRAY:
+            return np.ndarray
+        return self.dtype.type if self.kind is Kind.SCALAR else type(self.dtype.type(0).item())
+
+    def suggest_name(self, name: str) -> None:
+        self._value.name = self._value.name or name
+
+    def through(self, *steps: Step) -> Traced:
+        """A view: another object, the same memory."""
+        chain = extend(self.storage.layout.shape, self.steps, steps)
+        return Traced(self.recorder, self.storage, chain, self.term.view(*steps).value)
+
+    def converted(self, dtype: DType) -> Term:
+        """The contents as `dtype`, by the rules for an operand of this kind."""
+        return self.term.astype(dtype)
+
+    def is_known(self) -> bool:
+        return self.recorder.is_known(self.term.value)
+
+    def concrete(self, purpose: str = "a Python value") -> Any:
+        """The real array or scalar, if it can be had while tracing."""
+        if not self.is_known():
+            raise RefcompError(
+                f"The contents of an array are needed here as {purpose}, "
+                "but they are only known at run time.",
+                "Use np.where to choose between values, or do this step outside the compiled "
+                "function.",
+            )
+        array = self.recorder.evaluate(self.term.value)
+        if self.kind is Kind.ARRAY:
+            return array
+        return array[()] if self.kind is Kind.SCALAR else array.item()
+
+    def miniature(self) -> Any:
+        """Ones of the same type, dtype and memory order, at most two along each axis."""
+        if self.kind is not Kind.ARRAY:
+            return self.python_type(1)
+        order, strides = self.layout.order, self.layout.strides
+        shape = [min(n, 2) for n in self.shape]
+        array = np.ones([shape[axis] for axis in order], self.dtype)
+        array = array.transpose([order.index(axis) for axis in range(len(order))])
+        if self.size and any(n > 1 and not stride for n, stride in zip(shape, strides)):
+            stored = array[tuple(slice(None if stride else 1) for stride in strides)]
+            return np.broadcast_to(stored, shape)
+        return array
+
+    def phantom(self) -> Array:
+        """The true shape without memory: for functions that only rearrange."""
+        return np.broadcast_to(np.ones((), self.dtype), self.shape)
+
+    def is_writeable(self) -> bool:
+        through_broadcast = any(isinstance(step, Broadcast) for step in self.steps)
+        return not through_broadcast and self.storage.is_writeable()
+
+    def write(self, value: Term, *indices: Term, combine: np.ufunc | None = None) -> None:
+        """Record `self[...] = value`, or `self[indices] = value`."""
+        if not self.is_writeable():
+            raise ValueError("assignment destination is read-only")
+        op = ops.WriteAt(combine) if indices else ops.Write()
+        self.recorder.add_effect(op, self.term.value, *(t.value for t in (value, *indices)))
+        self.storage.after_write()
+
+
+class HostScalar(Traced):
+    """A scalar that Python has before any kernel runs: a literal, or a float argument.
+
+    Arithmetic among these is left to Python, so it has Python's results and Python's errors.
+    """
+
+    __slots__ = ("example",)
+
+    def __init__(self, recorder: Recorder, example: Any) -> None:
+        self.recorder, self.example, self.steps = recorder, example, ()
+        self.kind = Kind.SCALAR if isinstance(example, np.generic) else Kind.PYTHON
+        self.dtype = require_supported(np.dtype(type(example)))
+        self.layout = Layout((), ())
+
+    @property
+    def term(self) -> Term:
+        return self.recorder.emit(ops.Constant.of(self.example, self.dtype))
+
+    def suggest_name(self, name: str) -> None:
+        pass
+
+    def compute(self, function: Callable[..., Any], *operands: Any) -> Any:
+        """`function(*operands)` in Python, where `self` is among the operands."""
+        return function(*(x.example if isinstance(x, HostScalar) else x for x in operands))
+
+    def converted(self, dtype: DType) -> Term:
+        if self.kind is Kind.SCALAR or (type(self.example) is float and dtype.kind == "f"):
+            return self.term.astype(dtype)
+        return operand(self.recorder, self.compute(to_scalar, self, dtype)).term
+
+    def is_known(self) -> bool:
+        return True
+
+    def concrete(self, purpose: str = "") -> Any:
+        return self.example
+
+    def miniature(self) -> Any:
+        return self.example
+
+
+def to_scalar(number: Any, dtype: DType) -> Any:
+    """As NumPy stores a Python number: with OverflowError for an integer that does not fit."""
+    return np.array(number, dtype)[()]
+
+
+def require_supported(dtype: DType) -> DType:
+    if not is_supported(dtype):
+        raise RefcompError(
+            f"The dtype {dtype} is not supported.",
+            "Convert to bool, an integer, float16, bfloat16, float32 or float64, in native byte "
+            "order.",
+        )
+    return dtype
+
+
+def new(term: Term, like: Any = None, *, kind: Kind = Kind.ARRAY, order: Any = None) -> Traced:
+    """A new array or scalar holding `term`. `like` is NumPy's result for the miniatures."""
+    recorder = term.builder
+    assert isinstance(recorder, Recorder)
+    if isinstance(like, np.ndarray):
+        order = Layout(like.shape, like.strides).order
+    elif like is not None:
+        kind = Kind.SCALAR if isinstance(like, np.generic) else Kind.PYTHON
+    value = recorder.claim(term)
+    value.type = replace(value.type, kind=kind)
+    return Traced(recorder, Storage(value, Layout.dense(value.shape, order)))
+
+
+def constant(recorder: Recorder, array: Array) -> Traced:
+    require_supported(array.dtype)
+    return new(recorder.emit(ops.Constant.of(array)), array)
+
+
+def operand(recorder: Recorder, x: Any) -> Traced:
+    """Whatever NumPy accepts in place of an array. Scalars stay scalars."""
+    if isinstance(x, Traced):
+        return x
+    if isinstance(x, bool | int | float | complex | np.generic):
+        return HostScalar(recorder, x)
+    if isinstance(x, list | tuple | range) or type(x) is np.ndarray:
+        result: Traced = lowerings[np.array](recorder, x)
+        return result
+    if isinstance(x, Foreign):
+        raise x._not_an_array()
+    raise RefcompError(
+        f"A {type(x).__name__} cannot be used as an array.", "Pass an array or a number."
+    )
+
+
+def as_array(recorder: Recorder, x: Any) -> Traced:
+    """`np.asarray(x)`."""
+    traced = operand(recorder, x)
+    if traced.kind is Kind.ARRAY:
+        return traced
+    if type(traced) is HostScalar:
+        return constant(recorder, np.asarray(traced.example))
+    return new(traced.converted(traced.dtype))
+
+
+def _map_traced(function: Callable[[Traced], Any], x: Any) -> Any:
+    if isinstance(x, Traced):
+        return function(x)
+    if isinstance(x, list | tuple):
+        return (list if isinstance(x, list) else tuple)(_map_traced(function, item) for item in x)
+    if isinstance(x, dict):
+        return {key: _map_traced(function, item) for key, item in x.items()}
+    if isinstance(x, slice):
+        return slice(*_map_traced(function, (x.start, x.stop, x.step)))
+    if isinstance(x, Foreign):
+        if x._unwrapped() is x:
+            raise x._not_an_array()
+        return x._unwrapped()
+    return x
+
+
+def concrete(x: Any) -> Any:
+    """A size, an axis or a flag, with nothing traced left in it."""
+    return _map_traced(lambda traced: traced.concrete(), x)
+
+
+def probe(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """NumPy's result for miniatures of the arguments."""
+    small_args, small_kwargs = _map_traced(lambda traced: traced.miniature(), (args, kwargs))
+    result = function(*small_args, **small_kwargs)
+    for part in result if isinstance(result, tuple) else [result]:
+        if isinstance(part, np.ndarray | np.generic):
+            require_supported(part.dtype)
+    return result
+
+
+def broadcast_shapes(*shapes: Sequence[int]) -> tuple[int, ...]:
+    try:
+        return _broadcast_shapes(*map(tuple, shapes))
+    except ValueError:
+        listed = " ".join(str(tuple(shape)).replace(" ", "") for shape in shapes)
+        raise ValueError(f"operands could not be broadcast together with shapes {listed}") from None
+
+
+_broadcast_shapes = functools.lru_cache(1024)(np.broadcast_shapes)
+
+Lowering = Callable[..., Any]
+
+# For a NumPy function, an ndarray method or a Python operator: the function that records it. That
+# takes the recorder and then the same arguments.
+lowerings: dict[Any, Lowering] = {}
+
+
+def lowers(*functions: Any) -> Callable[[Lowering], Lowering]:
+    def register(lowering: Lowering) -> Lowering:
+        lowerings.update(dict.fromkeys(functions, lowering))
+        return lowering
+
+    return register
+
+
+def deliver(term: Term, like: Any, out: Traced | None) -> Traced:
+    """The result of a function that has an `out` parameter."""
+    if out is None:
+        return new(term.astype(np.asarray(like).dtype), like)
+    if out.shape != term.shape:
+        raise ValueError(f"output has shape {out.shape}, but the result has shape {term.shape}")
+    out.write(term.astype(out.dtype))
+    return out

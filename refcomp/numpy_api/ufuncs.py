@@ -1,0 +1,161 @@
+"""Elementwise ufuncs, with `out=`, `where=` and `dtype=`."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from refcomp.errors import RefcompError
+from refcomp.ir import ops
+from refcomp.ir.terms import Term
+from refcomp.ir.types import BOOL, FLOAT64, DType, Kind
+from refcomp.numpy_api.dispatch import call, on_host
+from refcomp.numpy_api.recorder import Recorder
+from refcomp.numpy_api.traced import (
+    HostScalar,
+    Traced,
+    as_array,
+    broadcast_shapes,
+    concrete,
+    lowerings,
+    lowers,
+    new,
+    operand,
+    probe,
+    require_supported,
+)
+
+UFUNCS = frozenset(
+    ufunc
+    for ufunc in vars(np).values()
+    if isinstance(ufunc, np.ufunc) and ufunc.signature is None and ufunc is not np.isnat
+)
+COMPARISONS = frozenset([np.less, np.less_equal, np.greater, np.greater_equal, np.equal, np.not_equal])
+
+
+def apply_ufunc(
+    ufunc: np.ufunc,
+    recorder: Recorder,
+    *args: Any,
+    out: Any = None,
+    where: Any = True,
+    dtype: Any = None,
+    casting: Any = "same_kind",
+    order: str = "K",
+    subok: bool = True,
+) -> Any:
+    operands = [operand(recorder, x) for x in args[: ufunc.nin]]
+    mask = None if where is True else as_array(recorder, where)
+    options: dict[str, Any] = {"dtype": dtype, "casting": casting, "order": order}
+    if mask is not None or out is not None:
+        options |= {"where": True if mask is None else operand(recorder, where), "out": out}
+    likes = probe(ufunc, *operands, *args[ufunc.nin :], **options)
+    targets = [*args[ufunc.nin :], *(out if isinstance(out, tuple) else [out]), None][: ufunc.nout]
+
+    shape = broadcast_shapes(*(x.shape for x in [*operands, mask, *targets] if x is not None))
+    for target in (t for t in targets if t is not None):
+        if not target.is_writeable():
+            raise ValueError("output array is read-only")
+        if target.shape != shape:
+            raise ValueError(
+                f"non-broadcastable output operand with shape {target.shape} doesn't match the "
+                f"broadcast shape {shape}"
+            )
+    condition = None if mask is None else mask.converted(BOOL)
+    terms = _compute(ufunc, operands, dtype, condition, is_empty=0 in shape)
+
+    results = []
+    for term, like, target in zip(terms, likes if ufunc.nout > 1 else [likes], targets):
+        if target is None:
+            results.append(new(term.broadcast_to(shape), like))
+            continue
+        term = term.astype(target.dtype)
+        target.write(term if condition is None else condition.select(term, target.term))
+        results.append(target)
+    return tuple(results) if ufunc.nout > 1 else results[0]
+
+
+def _compute(
+    ufunc: np.ufunc, operands: list[Traced], dtype: Any, condition: Term | None, is_empty: bool
+) -> list[Term]:
+    if ufunc in COMPARISONS and (answer := _compare_out_of_range(ufunc, *operands)):
+        return [answer]
+    loop = loop_dtypes(ufunc, operands, dtype)
+    terms = [x.converted(wanted) for x, wanted in zip(operands, loop)]
+    if ufunc is np.power and loop[1].kind == "i" and operands[1].dtype.kind == "i" and not is_empty:
+        is_negative = terms[1] < 0 if condition is None else (terms[1] < 0) & condition
+        message = "Integers to negative integer powers are not allowed."
+        operands[0].recorder.check(~is_negative.reduce(np.bitwise_or), ValueError, message)
+    return [terms[0].emit(ops.Ufunc(ufunc, k), *terms) for k in range(ufunc.nout)]
+
+
+def loop_dtypes(ufunc: np.ufunc, operands: list[Traced], dtype: Any = None) -> tuple[DType, ...]:
+    """The dtypes of the inner loop that NumPy picks. Python ints and floats are weak."""
+    weak = [x.kind is Kind.PYTHON and x.dtype != BOOL for x in operands]
+    given = [x.python_type if w and not all(weak) else x.dtype for x, w in zip(operands, weak)]
+    outputs = [None if dtype is None else np.dtype(dtype)] * ufunc.nout
+    options: Any = {} if dtype is None else {"signature": (*[None] * ufunc.nin, *outputs)}
+    loop = ufunc.resolve_dtypes((*given, *[None] * ufunc.nout), casting="unsafe", **options)
+    return tuple(map(require_supported, loop))
+
+
+def _compare_out_of_range(ufunc: np.ufunc, a: Traced, b: Traced) -> Term | None:
+    """`uint8_array < 300` is all true, where `uint8_array + 300` is an error."""
+    for number, other in ((a, b), (b, a)):
+        is_int = isinstance(number, HostScalar) and number.python_type is int
+        if is_int and other.dtype.kind in "iu":
+            limits = np.iinfo(other.dtype)
+            if side := concrete(on_host(side_of_range, number, limits.min, limits.max)):
+                answer = ufunc(side, 0) if number is a else ufunc(0, side)
+                return other.recorder.emit(ops.Constant.of(answer))
+    return None
+
+
+def side_of_range(number: int, low: int, high: int) -> int:
+    return (number > high) - (number < low)
+
+
+lowerings.update({ufunc: functools.partial(apply_ufunc, ufunc) for ufunc in UFUNCS})
+
+
+@lowers(np.ufunc.outer)
+def outer(recorder: Recorder, ufunc: np.ufunc, a: Any, b: Any, **options: Any) -> Any:
+    a, b = as_array(recorder, a), as_array(recorder, b)
+    return call(recorder, ufunc, (a[(..., *[None] * b.ndim)], b), options)
+
+
+@lowers(np.round, np.around, np.ndarray.round)
+def round_(recorder: Recorder, a: Any, decimals: int = 0, out: Any = None) -> Any:
+    x, decimals = operand(recorder, a), concrete(decimals)
+    like = probe(np.round, x, decimals, out)
+    if x.dtype.kind in "iu" and decimals >= 0:
+        result = x if probe(_rounds_to_itself, x) else new(x.term, like)
+        return result if out is None else apply_ufunc(np.positive, recorder, x, out=out)
+    if decimals == 0:
+        return apply_ufunc(np.rint, recorder, x, out=out)
+    if out is not None or abs(decimals) > 22:
+        raise RefcompError(
+            "np.round to decimal places is not supported with out=, or beyond 22 places.",
+            "Scale, call np.rint and scale back.",
+        )
+    scale = x.term.constant(10.0 ** abs(decimals), x.dtype if x.dtype.kind not in "iu" else FLOAT64)
+    wide = x.term.astype(scale.dtype)
+    if decimals > 0:
+        return new(((wide * scale).call(np.rint) / scale).astype(like.dtype), like)
+    return new(((wide / scale).call(np.rint) * scale).astype(like.dtype), like)
+
+
+def _rounds_to_itself(x: Any) -> bool:
+    return np.round(x) is x
+
+
+@lowers(np.real)
+def real(recorder: Recorder, val: Any) -> Traced:
+    return operand(recorder, val)
+
+
+@lowers(np.ndarray.conj, np.ndarray.conjugate)
+def conjugate(recorder: Recorder, a: Traced) -> Traced:
+    return a

@@ -1,0 +1,21 @@
+"""Common-subexpression elimination."""
+
+from __future__ import annotations
+
+from refcomp.ir.graph import Builder, Graph, Node, Op, Value, rewrite
+
+
+def merge_equal_nodes(graph: Graph) -> Graph:
+    """Afterwards no two pure nodes apply the same op to the same operands.
+
+    This shares values, never memory: the schedule gives each output a buffer of its own.
+    """
+    first: dict[tuple[Op, tuple[Value, ...]], Value] = {}
+
+    def rule(builder: Builder, node: Node) -> Value | None:
+        if node.op.has_effect:
+            return None
+        earlier = first.setdefault((node.op, node.operands), node.result)
+        return None if earlier is node.result else earlier
+
+    return rewrite(graph, rule)

@@ -1,0 +1,226 @@
+"""`rc.compile`: a function that finds, or else builds, the specialisation for each call."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import sys
+import threading
+import types
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, Generic, ParamSpec, TypeVar, overload
+
+from refcomp.capture.capture import capture, definition_line
+from refcomp.capture.objects import Transparent
+from refcomp.capture.sources import Guard
+from refcomp.emitter import Options, find_emitter
+from refcomp.errors import RefcompError
+from refcomp.ir.graph import Graph
+from refcomp.runtime.entry import MISS, Entry, build_entry, failed_guard
+from refcomp.runtime.explain import Explanation
+from refcomp.runtime.pipeline import functional_stages, lower
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+SPECIALISATIONS_BEFORE_WARNING = 64
+
+
+@dataclass
+class Stats:
+    compiles: int = 0
+    recompile_reasons: list[str] = field(default_factory=list)
+    cache_hits: int = 0
+    cache_misses: int = 0
+
+
+class _Compiling:
+    """One compilation at a time. Holding the lock across a fork keeps the child's state whole."""
+
+    lock = threading.RLock()
+    os.register_at_fork(
+        before=lock.acquire, after_in_parent=lock.release, after_in_child=lock._at_fork_reinit  # type: ignore[attr-defined]
+    )
+
+
+class Compiled(Transparent, Generic[P, R]):
+    def __init__(self, function: Callable[P, R], backend: str, options: Options) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self.stats = Stats()
+        self._backend, self._options = backend, options
+        self._entries: tuple[Entry, ...] = ()  # replaced, never changed, so calls need no lock
+        self._guards: dict[Entry, tuple[Guard, ...]] = {}
+        self._seen_ints: dict[str, int | None] = {}
+        if os.environ.get("REFCOMP_DISABLE") == "1":
+            self._entries = (lambda args, kwargs: function(*args, **kwargs),)
+
+    def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        for entry in (entries := self._entries):
+            if (result := entry(args, kwargs)) is not MISS:
+                if entry is not entries[0]:  # the next call is likely to be like this one
+                    self._promote(entry)
+                return result  # type: ignore[no-any-return]
+        return self._call_new(entries, args, kwargs)  # type: ignore[no-any-return]
+
+    def _promote(self, entry: Entry) -> None:
+        if _Compiling.lock.acquire(blocking=False):
+            self._entries = (entry, *(other for other in self._entries if other is not entry))
+            _Compiling.lock.release()
+
+    def _call_new(self, tried: tuple[Entry, ...], args: Any, kwargs: Any) -> Any:
+        with _Compiling.lock, _refusals(self.__wrapped__):
+            added = [entry for entry in self._entries if entry not in tried]  # by another thread
+            fitting = (e for e in added if failed_guard(self._guards[e], args, kwargs) is None)
+            entry = next(fitting, None) or self._specialise(args, kwargs)
+        if (result := entry(args, kwargs)) is MISS:
+            raise RefcompError(
+                f"The guard `{failed_guard(self._guards[entry], args, kwargs)}` failed as soon as "
+                "it was made: that value changes each time it is read.",
+                "Read it outside the compiled function, and pass it in.",
+                definition_line(self.__wrapped__),
+            )
+        return result
+
+    def _specialise(self, args: Any, kwargs: Any) -> Entry:
+        captured = capture(self.__wrapped__, args, kwargs, self._seen_ints)
+        lowered = lower(captured, self._backend, self._options)
+        executable = lowered.module.load()
+        inputs = [captured.sources[value] for value in lowered.graph.inputs]
+        entry = build_entry(captured, inputs, executable.run)
+        self._count(executable.was_cached, args, kwargs)
+        self._guards[entry] = captured.guards
+        self._entries = (entry, *self._entries)
+        return entry
+
+    def _count(self, was_cached: bool, args: Any, kwargs: Any) -> None:
+        stats = self.stats
+        stats.compiles += 1
+        stats.cache_hits += was_cached
+        stats.cache_misses += not was_cached
+        if self._entries:
+            stats.recompile_reasons.append(str(failed_guard(self._guards[self._entries[0]], args, kwargs)))
+        if stats.compiles == SPECIALISATIONS_BEFORE_WARNING:
+            warnings.warn(
+                f"refcomp has compiled {definition_line(self.__wrapped__).function} "
+                f"{stats.compiles} times, most recently as `{stats.recompile_reasons[-1]}` no "
+                "longer held. See its .stats.recompile_reasons.",
+                stacklevel=5,
+            )
+
+    def explain(self, /, *args: Any, **kwargs: Any) -> Explanation:
+        """Compile for these arguments without running, and show each stage."""
+        with _Compiling.lock, _refusals(self.__wrapped__):
+            captured = capture(self.__wrapped__, args, kwargs, dict(self._seen_ints))
+            lowered = lower(captured, self._backend, self._options)
+        module, graphs = lowered.module, {name: str(x) for name, x in lowered.stages.items()}
+        guards = [str(guard) for guard in captured.guards]
+        return Explanation(captured.graph.name, graphs, guards, module.kernels, module.source, module.peak_bytes)
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        is_function = isinstance(self.__wrapped__, types.FunctionType | Compiled)
+        return BoundCompiled(self, instance) if instance is not None and is_function else self
+
+    def __reduce__(self) -> Any:
+        """By name where the decorator took the function's place, or else as its parts."""
+        found: Any = sys.modules.get(self.__module__)
+        for part in getattr(self, "__qualname__", "<unnamed>").split("."):
+            found = getattr(found, part, None)
+        if found is self:
+            return self.__qualname__  # type: ignore[attr-defined]
+        return Compiled, (self.__wrapped__, self._backend, self._options)
+
+    def __repr__(self) -> str:
+        return f"<compiled {self.__wrapped__!r}>"
+
+
+class BoundCompiled(Transparent):
+    """A compiled method with its instance. Unlike a plain bound method, `explain` has it too."""
+
+    __slots__ = ("__func__", "__self__")
+
+    def __init__(self, function: Compiled[..., Any], instance: Any) -> None:
+        self.__func__, self.__self__ = function, instance
+
+    @property
+    def __wrapped__(self) -> Any:  # type: ignore[override]
+        return types.MethodType(self.__func__.__wrapped__, self.__self__)
+
+    @property
+    def __doc__(self) -> str | None:  # type: ignore[override]
+        return self.__func__.__doc__
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.__func__(self.__self__, *args, **kwargs)
+
+    def explain(self, /, *args: Any, **kwargs: Any) -> Explanation:
+        return self.__func__.explain(self.__self__, *args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.__func__, name)
+
+    def __reduce__(self) -> Any:
+        return getattr, (self.__self__, self.__name__)
+
+
+@contextlib.contextmanager
+def _refusals(function: Any) -> Iterator[None]:
+    """Give a refusal the user's line, and drop the compiler's own frames from it."""
+    try:
+        yield
+    except RefcompError as error:
+        error.location = error.location or definition_line(function)
+        raise error.with_traceback(None) from None
+
+
+@overload
+def compile(fn: Callable[P, R], /, **options: Any) -> Compiled[P, R]: ...
+@overload
+def compile(**options: Any) -> Callable[[Callable[P, R]], Compiled[P, R]]: ...
+def compile(
+    fn: Any = None, *, backend: str = "auto", dynamic: bool | None = None, allow_tf32: bool = False, **others: Any
+) -> Any:
+    """Compile a NumPy function. Use it bare, `@rc.compile`, or with options.
+
+    backend: "c", "triton", "numpy" (the oracle) or an installed emitter's name. "auto" takes C
+        for host arrays and Triton for device arrays.
+    dynamic: None and False both specialise on the sizes of each call.
+    allow_tf32: float32 products on the GPU may use TF32.
+    """
+    _require_supported({"dynamic": dynamic or None, **others})
+    if backend != "auto":
+        find_emitter(backend)
+    if fn is None:
+        return functools.partial(compile, backend=backend, allow_tf32=allow_tf32)
+    if isinstance(fn, staticmethod | classmethod):
+        return type(fn)(compile(fn.__func__, backend=backend, allow_tf32=allow_tf32))
+    if not callable(fn):
+        raise TypeError(f"rc.compile needs a function, not a {type(fn).__name__}")
+    return Compiled(fn, backend, Options(allow_tf32))
+
+
+# Options of which only the default is built.
+_DEFAULTS = {
+    "dynamic": None,
+    "freeze": False,
+    "cuda_graphs": None,
+    "autotune": False,
+    "activation_memory_budget": 1.0,
+    "activation_memory_budget_solver": "dp",
+}
+
+
+def _require_supported(options: dict[str, Any]) -> None:
+    for name, value in options.items():
+        if name not in _DEFAULTS:
+            raise TypeError(f"rc.compile() got an unexpected keyword argument {name!r}")
+        if value != _DEFAULTS[name] and (name, value) != ("cuda_graphs", False):
+            raise RefcompError(f"{name}={value!r} is not supported yet.", "Leave that option out.")
+
+
+def trace(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Graph:
+    """The functional graph of `fn` for these arguments. Nothing is run."""
+    with _Compiling.lock, _refusals(fn):
+        return functional_stages(capture(fn, args, kwargs, {}))["simplified"]

@@ -1,0 +1,43 @@
+"""The way from a capture to generated code."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from refcomp.capture.capture import Capture
+from refcomp.emitter import Module, Options, find_emitter
+from refcomp.errors import RefcompError
+from refcomp.ir.graph import Graph
+from refcomp.ir.verifier import verify
+from refcomp.passes.functionalize import functionalize
+from refcomp.passes.simplify import simplify
+
+
+@dataclass(frozen=True)
+class Lowered:
+    graph: Graph  # what the emitter was given
+    module: Module
+    stages: dict[str, object]
+
+
+def functional_stages(captured: Capture) -> dict[str, Graph]:
+    verify(captured.graph, functional=False)
+    verify(functional := functionalize(captured.graph, captured.shared))
+    verify(simplified := simplify(functional))
+    return {"captured": captured.graph, "functional": functional, "simplified": simplified}
+
+
+def lower(captured: Capture, backend: str, options: Options) -> Lowered:
+    stages = functional_stages(captured)
+    graph = stages["simplified"]
+    devices = {value.type.device for value in graph.inputs}
+    if backend == "auto":
+        backend = "c" if devices <= {"cpu"} else "triton"
+    emitter = find_emitter(backend)
+    if foreign := devices - set(emitter.DEVICES):
+        raise RefcompError(
+            f"The {backend} back end cannot take arrays that are on {min(foreign)}.",
+            "Use backend='auto', or move them with rc.to_numpy.",
+        )
+    module = emitter.emit(graph, options)
+    return Lowered(graph, module, {**stages, **module.stages})

@@ -1,0 +1,1 @@
+"""Sizes, symbols and the integer arithmetic on them."""
