@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 
 from refcomp.emitter import Executable, Module, Options
-from refcomp.ir import ops
 from refcomp.ir.graph import Graph, Value
 from refcomp.ir.ops.effects import noted
 from refcomp.runtime.arrays import host_allocator
@@ -24,10 +23,7 @@ def emit(graph: Graph, options: Options) -> Module:
 
 
 def run(graph: Graph, *inputs: Any) -> list[Any]:
-    given = {value: np.asarray(x, value.dtype) for value, x in zip(graph.inputs, inputs)}
-    committed = {node.operands[0] for node in graph.nodes if isinstance(node.op, ops.Commit)}
-    # A commit changes the caller's array, but not the value that the graph was given.
-    arrays = {value: x.copy() if value in committed else x for value, x in given.items()}
+    arrays = {value: np.asarray(x, value.dtype) for value, x in zip(graph.inputs, inputs)}
     last_use = {value: node for node in graph.nodes for value in node.operands}
     for output in graph.outputs:
         last_use.pop(output, None)
@@ -35,8 +31,6 @@ def run(graph: Graph, *inputs: Any) -> list[Any]:
     with np.errstate(all="ignore"):
         for node in graph.nodes:
             operands = [arrays[operand] for operand in node.operands]
-            if isinstance(node.op, ops.Commit):
-                operands[0] = given[node.operands[0]]
             try:
                 result = node.op.evaluate(*operands)
             except Exception as error:

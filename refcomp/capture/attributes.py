@@ -34,7 +34,11 @@ if TYPE_CHECKING:
 _SLOTS = (types.MemberDescriptorType, types.GetSetDescriptorType)
 # Reading these containers has no side effect, so the guards may do it again on each call.
 _READABLE = (dict, list, tuple, collections.deque, types.MappingProxyType)
-_READS: dict[str, Any] = {"__getitem__": operator.getitem, "__len__": len, "__contains__": operator.contains}
+_READS: dict[str, Any] = {
+    "__getitem__": operator.getitem,
+    "__len__": len,
+    "__contains__": operator.contains,
+}
 
 
 def get_attribute(tracer: Tracer, owner: Any, name: str) -> Any:
@@ -97,7 +101,9 @@ def lookup(cls: type, name: str, after: type | None = None) -> Any:
     return MISSING
 
 
-def _class_attribute(tracer: Tracer, cls: type, name: str, after: type | None = None) -> tuple[Any, Source]:
+def _class_attribute(
+    tracer: Tracer, cls: type, name: str, after: type | None = None
+) -> tuple[Any, Source]:
     shown = f"{cls.__name__}.{name}"
     source = tracer.outside.source("{}({}, {}, {})", lookup, cls, name, after, name=shown)
     found = lookup(cls, name, after)
@@ -182,7 +188,9 @@ def set_attribute(tracer: Tracer, owner: Any, name: str, value: Any, raw: bool =
         raise AttributeError(name)
 
 
-def call_special(tracer: Tracer, instance: Instance, name: str, /, *args: Any, **kwargs: Any) -> Any:
+def call_special(
+    tracer: Tracer, instance: Instance, name: str, /, *args: Any, **kwargs: Any
+) -> Any:
     """What an operator or a builtin does with an instance."""
     cls, source = instance._class, instance._source
     found, _ = _class_attribute(tracer, cls, name)
@@ -206,7 +214,9 @@ def call_special(tracer: Tracer, instance: Instance, name: str, /, *args: Any, *
         if name in ("__setitem__", "__delitem__"):
             raise writes_outside(f"the {cls.__name__} {source}")
         if name == "__iter__":
-            return iter(tracer.outside.lift(list(instance._real), tracer.outside.source("list({})", source)))
+            return iter(
+                tracer.outside.lift(list(instance._real), tracer.outside.source("list({})", source))
+            )
         if name in _READS and all(type(x) in (int, str) for x in args):
             return _read_container(tracer, instance, _READS[name], args)
     raise RefcompError(
@@ -216,7 +226,9 @@ def call_special(tracer: Tracer, instance: Instance, name: str, /, *args: Any, *
 
 
 def _read_container(tracer: Tracer, instance: Instance, read: Any, args: tuple[Any, ...]) -> Any:
-    source = tracer.outside.source("{}({}" + ", {}" * len(args) + ")", read, instance._source, *args)
+    source = tracer.outside.source(
+        "{}({}" + ", {}" * len(args) + ")", read, instance._source, *args
+    )
     try:
         return tracer.outside.lift(read(instance._real, *args), source)
     except LookupError:

@@ -124,8 +124,13 @@ def _cannot_call(function: Any) -> RefcompError:
 
 
 def _refuse_random(function: Any) -> None:
-    modules = [type(getattr(function, "__self__", None)).__module__, getattr(function, "__module__", "")]
-    if any(module and module.startswith(("numpy.random", "random", "_random")) for module in modules):
+    modules = [
+        type(getattr(function, "__self__", None)).__module__,
+        getattr(function, "__module__", ""),
+    ]
+    if any(
+        module and module.startswith(("numpy.random", "random", "_random")) for module in modules
+    ):
         raise RefcompError(
             "Random numbers cannot be drawn in a compiled function.",
             "Draw them before the call, and pass them in as an array.",

@@ -38,7 +38,9 @@ class Capture:
 def definition_line(function: Any) -> Location:
     """Where the callable is defined, as nearly as can be told."""
     while isinstance(function, functools.partial) or hasattr(function, "__wrapped__"):
-        function = function.func if isinstance(function, functools.partial) else function.__wrapped__
+        function = (
+            function.func if isinstance(function, functools.partial) else function.__wrapped__
+        )
     for candidate in (function, inspect.getattr_static(type(function), "__call__", None)):
         if code := getattr(candidate, "__code__", None):
             return Location(code.co_filename, code.co_firstlineno, code.co_name)
@@ -56,7 +58,7 @@ def capture(
         with np.errstate(all="ignore"):
             returned = _run(tracer, function, args, kwargs)
             tracer.line = tracer.last_return
-            return _finish(tracer, location.function, returned)
+            return _finish(tracer, location, returned)
     except (RefcompError, RecursionError) as error:
         refusal = error if isinstance(error, RefcompError) else too_deep()
         refusal.location = refusal.location or tracer.location_of(error)
@@ -109,7 +111,7 @@ def _positional_names(function: Any, count: int) -> list[str]:
     return [*names, *(f"{rest}[{k}]" for k in range(count - len(names)))]
 
 
-def _finish(tracer: Tracer, name: str, returned: Any) -> Capture:
+def _finish(tracer: Tracer, location: Location, returned: Any) -> Capture:
     outside = tracer.outside
     outside.require_unchanged()
     on_device = any(given.value.type.device != "cpu" for given in outside.inputs.values())
@@ -119,12 +121,13 @@ def _finish(tracer: Tracer, name: str, returned: Any) -> Capture:
     used = {operand for node in nodes for operand in node.operands}
     inputs = [i for i in outside.inputs.values() if i.value in used or i.value.type.device != "cpu"]
     graph = Graph(
-        name,
+        location.function,
         tuple(given.value for given in inputs),
         nodes,
         tuple(results.outputs),
         tuple(given.layout for given in inputs),
         tuple(results.layouts),
+        location,
     )
     sources = {given.value: given.source for given in inputs}
     arrays = [given for given in inputs if given.value.type.kind is Kind.ARRAY]
@@ -132,12 +135,16 @@ def _finish(tracer: Tracer, name: str, returned: Any) -> Capture:
     return Capture(graph, shared, sources, tuple(outside.guards.values()), result)
 
 
-def _shared_memory(tracer: Tracer, arrays: list[Input], sources: dict[Value, Source]) -> tuple[SharedMemory, ...]:
+def _shared_memory(
+    tracer: Tracer, arrays: list[Input], sources: dict[Value, Source]
+) -> tuple[SharedMemory, ...]:
     """Guard on how the arrays overlap, and give each group that does a common base."""
     written = frozenset(k for k, a in enumerate(arrays) if a.value in tracer.recorder.written)
     if not written or len(arrays) < 2:
         return ()
-    test = SharingTest.of([a.layout for a in arrays], [a.value.dtype.itemsize for a in arrays], written)
+    test = SharingTest.of(
+        [a.layout for a in arrays], [a.value.dtype.itemsize for a in arrays], written
+    )
     sharing = test(*(array.example for array in arrays))
     found = listed("{}(*)", [test, *(array.source for array in arrays)])
     apart = f"{', '.join(str(arrays[k].source) for k in sorted(written))} overlaps no other array"

@@ -79,7 +79,9 @@ class Expressions:
             case ast.Name(name):
                 return self.scope.load(self.mangled(name))
             case ast.Attribute(owner, name):
-                return self.apply(node, self.tracer.attribute, self.evaluate(owner), self.mangled(name))
+                return self.apply(
+                    node, self.tracer.attribute, self.evaluate(owner), self.mangled(name)
+                )
             case ast.Subscript(owner, key):
                 return self.apply(node, operator.getitem, self.evaluate(owner), self.evaluate(key))
             case ast.Slice(start, stop, step):
@@ -108,7 +110,9 @@ class Expressions:
             case ast.Dict(keys, values):
                 result: dict[Any, Any] = {}
                 for k, v in zip(keys, values):
-                    result.update({self.evaluate(k): self.evaluate(v)} if k else {**self.evaluate(v)})
+                    result.update(
+                        {self.evaluate(k): self.evaluate(v)} if k else {**self.evaluate(v)}
+                    )
                 return result
             case ast.GeneratorExp(item, loops):
                 return (inner.evaluate(item) for inner in self.comprehension(loops))
@@ -128,7 +132,9 @@ class Expressions:
             case ast.FormattedValue(item, conversion, spec):
                 convert = {ord("r"): repr, ord("s"): str, ord("a"): ascii}.get(conversion)
                 value = self.evaluate(item)
-                return format(convert(value) if convert else value, self.evaluate(spec) if spec else "")
+                return format(
+                    convert(value) if convert else value, self.evaluate(spec) if spec else ""
+                )
         self.at(node)
         raise unsupported_syntax(node)
 
@@ -140,7 +146,11 @@ class Expressions:
     def spread(self, items: list[ast.expr]) -> list[Any]:
         values: list[Any] = []
         for item in items:
-            values.extend(self.evaluate(item.value) if isinstance(item, ast.Starred) else [self.evaluate(item)])
+            values.extend(
+                self.evaluate(item.value)
+                if isinstance(item, ast.Starred)
+                else [self.evaluate(item)]
+            )
         return values
 
     def compare(self, node: ast.Compare) -> Any:
@@ -200,7 +210,13 @@ class Expressions:
                     value.suggest_name(name)
                 self.scope.store(self.mangled(name), value)
             case ast.Attribute(owner, name):
-                self.apply(target, self.tracer.set_attribute, self.evaluate(owner), self.mangled(name), value)
+                self.apply(
+                    target,
+                    self.tracer.set_attribute,
+                    self.evaluate(owner),
+                    self.mangled(name),
+                    value,
+                )
             case ast.Subscript(owner, key):
                 self.apply(target, self.set_item, self.evaluate(owner), self.evaluate(key), value)
             case ast.Tuple(parts) | ast.List(parts):

@@ -132,7 +132,9 @@ class Instance(StandIn):
     _source: Source | None
     _fields: dict[str, Any]
 
-    def __init__(self, tracer: Tracer, cls: type, real: Any = None, source: Source | None = None) -> None:
+    def __init__(
+        self, tracer: Tracer, cls: type, real: Any = None, source: Source | None = None
+    ) -> None:
         super().__init__(tracer, _class=cls, _real=real, _source=source, _fields={})
 
     def _has_operators(self) -> bool:

@@ -13,7 +13,14 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from refcomp.capture.objects import Function, Instance, Method, Transparent, Unusable, writes_outside
+from refcomp.capture.objects import (
+    Function,
+    Instance,
+    Method,
+    Transparent,
+    Unusable,
+    writes_outside,
+)
 from refcomp.capture.sources import Guard, Source
 from refcomp.errors import RefcompError
 from refcomp.ir.graph import Value
@@ -87,7 +94,9 @@ class ScalarInput(HostScalar):
                 if isinstance(operand, ScalarInput):
                     operand.concrete()
             raise
-        parts = [x.source if isinstance(x, ScalarInput) else getattr(x, "example", x) for x in operands]
+        parts = [
+            x.source if isinstance(x, ScalarInput) else getattr(x, "example", x) for x in operands
+        ]
         source = self.outside.source("{}(" + ", ".join(["{}"] * len(parts)) + ")", function, *parts)
         return self.outside.lift(result, source, varies=True)
 
@@ -202,7 +211,9 @@ class Outside:
         if isinstance(value, np.ndarray | devices.DeviceArray):
             return self._lift_array(value, source)
         if devices.is_foreign(value):
-            return self._lift_array(devices.adopt(value), self.source("{}({})", devices.adopt, source, name=str(source)))
+            return self._lift_array(
+                devices.adopt(value), self.source("{}({})", devices.adopt, source, name=str(source))
+            )
         if isinstance(value, np.generic):
             return Unusable(f"{source} has dtype {value.dtype}, which is not supported.", _CONVERT)
         if isinstance(value, types.FunctionType):
@@ -210,9 +221,14 @@ class Outside:
         if isinstance(value, Transparent):
             return Method(self.read(value, source, "__wrapped__"))
         if type(value) is functools.partial:
-            function, args, keywords = (self.read(value, source, n) for n in ("func", "args", "keywords"))
+            function, args, keywords = (
+                self.read(value, source, n) for n in ("func", "args", "keywords")
+            )
             return functools.partial(function, *args, **keywords)
-        if type(value) is types.BuiltinMethodType and type(value.__self__) in (*_CONTAINERS, np.ndarray):
+        if type(value) is types.BuiltinMethodType and type(value.__self__) in (
+            *_CONTAINERS,
+            np.ndarray,
+        ):
             self.guard("{}.__name__ == {}", source, value.__name__)
             return self.tracer.attribute(self.read(value, source, "__self__"), value.__name__)
         return Instance(self.tracer, type(value), value, source)
@@ -287,7 +303,9 @@ def why_unusable(array: Any) -> tuple[str, str] | None:
 
 def is_fixed(value: Any) -> bool:
     """Modules, classes and functions written in C are known by their identity."""
-    if isinstance(value, type | types.ModuleType | types.MethodDescriptorType | types.WrapperDescriptorType):
+    if isinstance(
+        value, type | types.ModuleType | types.MethodDescriptorType | types.WrapperDescriptorType
+    ):
         return True
     if isinstance(value, types.BuiltinFunctionType):
         return value.__self__ is None or isinstance(value.__self__, types.ModuleType)

@@ -36,15 +36,23 @@ class SharingTest:
     __name__ = "shared_memory"
 
     @staticmethod
-    def of(layouts: Sequence[Layout], itemsizes: Sequence[int], written: frozenset[int]) -> SharingTest:
-        spans = [(each.span[0] * size, each.span[1] * size) for each, size in zip(layouts, itemsizes)]
+    def of(
+        layouts: Sequence[Layout], itemsizes: Sequence[int], written: frozenset[int]
+    ) -> SharingTest:
+        spans = [
+            (each.span[0] * size, each.span[1] * size) for each, size in zip(layouts, itemsizes)
+        ]
         return SharingTest(spans, written)
 
     def __call__(self, *arrays: Any) -> Sharing:
         if len({id(array) for array in arrays if array.base is None}) == len(arrays):
             return ()  # each owns its memory
         starts = list(map(address, arrays))
-        ranges = sorted((a + low, a + high, k) for k, (a, (low, high)) in enumerate(zip(starts, self.spans)) if low < high)
+        ranges = sorted(
+            (a + low, a + high, k)
+            for k, (a, (low, high)) in enumerate(zip(starts, self.spans))
+            if low < high
+        )
         groups: dict[int, set[int]] = {}
         for place, (_, end, first) in enumerate(ranges):
             for start, _, second in ranges[place + 1 :]:

@@ -25,13 +25,17 @@ class OuterScope:
         if is_empty(real.__closure__[position]):
             outside.guard("{}({})", is_empty, cell)
             raise NameError(f"cannot access free variable {name!r}: it has no value yet")
-        return outside.lift(real.__closure__[position].cell_contents, outside.attribute(cell, "cell_contents", name))
+        return outside.lift(
+            real.__closure__[position].cell_contents, outside.attribute(cell, "cell_contents", name)
+        )
 
     def load_global(self, name: str) -> Any:
         real, outside = self.function._real, self.function._tracer.outside
         names = outside.attribute(self.function._source, "__globals__", "globals()")
         if name in real.__globals__:
-            return outside.lift(real.__globals__[name], outside.source("{}[{}]", names, name, name=name))
+            return outside.lift(
+                real.__globals__[name], outside.source("{}[{}]", names, name, name=name)
+            )
         outside.guard("{} not in {}", name, names)
         if not hasattr(builtins, name):
             raise NameError(f"name {name!r} is not defined")

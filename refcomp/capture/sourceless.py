@@ -34,7 +34,9 @@ class TracedGlobals(dict[str, Any]):
 
     def _import(self, name: str, _globals: Any, _locals: Any, names: Any, level: int) -> Any:
         function = self.scope.function
-        return function._tracer.handle(__import__(name, function._real.__globals__, None, names, level))
+        return function._tracer.handle(
+            __import__(name, function._real.__globals__, None, names, level)
+        )
 
 
 def rebound(function: Function, defaults: Any, keyword_defaults: Any) -> types.FunctionType:

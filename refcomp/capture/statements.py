@@ -28,7 +28,9 @@ class Jump(enum.Enum):
 class Closure:
     """A function to interpret, with the frame that defined it."""
 
-    def __init__(self, node: FunctionNode, home: Frame, defaults: Any, keyword_defaults: Any) -> None:
+    def __init__(
+        self, node: FunctionNode, home: Frame, defaults: Any, keyword_defaults: Any
+    ) -> None:
         self._node, self._home = node, home
         self.__name__ = getattr(node, "name", "<lambda>")
         binder = _binder(node, home.class_name)
@@ -118,7 +120,9 @@ class Frame(Expressions):
             case ast.For(target, items):
                 return self.loop(node, (self.assign(target, x) for x in self.evaluate(items)))
             case ast.While(test):
-                return self.loop(node, iter(lambda: self.apply(test, bool, self.evaluate(test)), False))
+                return self.loop(
+                    node, iter(lambda: self.apply(test, bool, self.evaluate(test)), False)
+                )
             case ast.Break():
                 return Jump.BREAK
             case ast.Continue():
@@ -126,7 +130,9 @@ class Frame(Expressions):
             case ast.Match(subject, cases):
                 value = self.evaluate(subject)
                 for case in cases:
-                    if self.matches(case.pattern, value) and (not case.guard or self.evaluate(case.guard)):
+                    if self.matches(case.pattern, value) and (
+                        not case.guard or self.evaluate(case.guard)
+                    ):
                         return self.run(case.body)
             case ast.FunctionDef(name):
                 decorators = [self.evaluate(decorator) for decorator in node.decorator_list]
@@ -261,5 +267,7 @@ class Frame(Expressions):
                 module = __import__(node.module or "", names, None, [alias.name], node.level)
                 value = self.tracer.attribute(self.tracer.handle(module), alias.name)
             else:
-                value = self.tracer.handle(__import__(alias.name, fromlist=["_"] if alias.asname else []))
+                value = self.tracer.handle(
+                    __import__(alias.name, fromlist=["_"] if alias.asname else [])
+                )
             self.scope.store(alias.asname or alias.name.partition(".")[0], value)

@@ -66,12 +66,18 @@ def _definitions(node: ast.AST, class_name: str) -> Iterator[Definition]:
 
 
 def _could_be(node: FunctionNode, code: types.CodeType) -> bool:
-    if (_first_line(node), getattr(node, "name", "<lambda>")) != (code.co_firstlineno, code.co_name):
+    if (_first_line(node), getattr(node, "name", "<lambda>")) != (
+        code.co_firstlineno,
+        code.co_name,
+    ):
         return False
     if isinstance(node, ast.FunctionDef):
         return True
     # Several lambdas can share a line, so go by the columns of the instructions.
-    start, end = (node.body.lineno, node.body.col_offset), (node.body.end_lineno, node.body.end_col_offset)
+    start, end = (
+        (node.body.lineno, node.body.col_offset),
+        (node.body.end_lineno, node.body.end_col_offset),
+    )
     spans = [((a, c), (b, d)) for a, b, c, d in code.co_positions() if c or d]
     inside = [span for span in spans if start <= span[0] and span[1] <= end]  # type: ignore[operator]
     whole = ((node.lineno, node.col_offset), (node.end_lineno, node.end_col_offset))
@@ -108,7 +114,9 @@ def _nested(code: types.CodeType) -> Iterator[types.CodeType]:
 
 def own_nodes(function: FunctionNode) -> Iterator[ast.AST]:
     """The nodes of the body that are not inside a nested function or class."""
-    pending: list[ast.AST] = list(function.body) if isinstance(function.body, list) else [function.body]
+    pending: list[ast.AST] = (
+        list(function.body) if isinstance(function.body, list) else [function.body]
+    )
     while pending:
         yield (node := pending.pop())
         if isinstance(node, ast.comprehension):  # its target belongs to the comprehension

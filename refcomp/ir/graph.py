@@ -83,6 +83,7 @@ class Graph:
     outputs: tuple[Value, ...]
     input_layouts: tuple[Layout, ...]
     output_layouts: tuple[Layout, ...]
+    location: Location  # of the function
 
     def __str__(self) -> str:
         from refcomp.ir.printer import print_graph
@@ -113,9 +114,7 @@ class Builder:
 
 def rewrite(graph: Graph, rule: Callable[[Builder, Node], Value | None]) -> Graph:
     """Offer each node to `rule`, which builds a replacement for its result or returns None."""
-    if not graph.nodes:
-        return graph
-    builder = Builder(graph.nodes[0].location)
+    builder = Builder(graph.location)
     replaced: dict[Value, Value] = {}
     for node in graph.nodes:
         if not replaced.keys().isdisjoint(node.operands):

@@ -66,7 +66,9 @@ class Layout:
         """The same elements in C order with another shape, or None if that takes a copy."""
         strides = list(Layout.dense(shape).strides)
         for old, new in reshape_groups(self.shape, shape) if self.size else ():
-            if any(self.strides[a] != self.strides[b] * self.shape[b] for a, b in zip(old, old[1:])):
+            if any(
+                self.strides[a] != self.strides[b] * self.shape[b] for a, b in zip(old, old[1:])
+            ):
                 return None
             step = self.strides[old[-1]]
             for axis in reversed(new):

@@ -123,7 +123,9 @@ class Broadcast(Step):
 
     def layout(self, parent: Layout) -> Layout:
         strides = [0 if n == 1 else stride for n, stride in zip(parent.shape, parent.strides)]
-        return Layout(self.shape, (*[0] * (len(self.shape) - len(strides)), *strides), parent.offset)
+        return Layout(
+            self.shape, (*[0] * (len(self.shape) - len(strides)), *strides), parent.offset
+        )
 
     def __str__(self) -> str:
         return f".broadcast({', '.join(map(str, self.shape))})"

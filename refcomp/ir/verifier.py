@@ -17,6 +17,8 @@ def verify(graph: Graph, *, functional: bool = True) -> None:
         if problem := _problem(node, defined, graph, functional):
             raise InvalidGraph(f"{node.op.name} at {node.location} {problem}\n{graph}")
         defined.update(node.results)
+        if isinstance(node.op, Commit):
+            defined.discard(node.operands[0])  # its memory now holds something else
     if not defined.issuperset(graph.outputs):
         raise InvalidGraph(f"an output is never defined\n{graph}")
     shapes = [value.shape for value in graph.inputs + graph.outputs]
@@ -25,13 +27,14 @@ def verify(graph: Graph, *, functional: bool = True) -> None:
 
 
 def _problem(node: Node, defined: set[Value], graph: Graph, functional: bool) -> str | None:
-    if not defined.issuperset(node.operands):
+    is_commit = isinstance(node.op, Commit)
+    if not defined.issuperset(node.operands[is_commit:]):
         return "uses a value before its definition"
     if not defined.isdisjoint(node.results):
         return "defines a value again"
     if functional and isinstance(node.op, Write | WriteAt):
         return "writes to memory after functionalization"
-    if isinstance(node.op, Commit) and node.operands[0] not in graph.inputs:
+    if is_commit and node.operands[0] not in graph.inputs:
         return "does not write to an input"
     try:
         inferred = node.op.infer(*(operand.type for operand in node.operands))

@@ -51,7 +51,13 @@ def _fill(recorder: Recorder, shape: tuple[int, ...], like: Any, value: Any) -> 
 
 
 def _blank(
-    value: Any, recorder: Recorder, shape: Any, dtype: Any = None, order: Any = "C", *, device: Any = None
+    value: Any,
+    recorder: Recorder,
+    shape: Any,
+    dtype: Any = None,
+    order: Any = "C",
+    *,
+    device: Any = None,
 ) -> Traced:
     shape = _checked_shape(shape)
     like = probe(np.empty, [min(n, 2) for n in shape], dtype, order, device=device)
@@ -139,7 +145,9 @@ def array(
         return evaluate_now(recorder, np.array, object, dtype, copy=copy, order=order, ndmin=ndmin)
     if isinstance(object, list | tuple):
         like = probe(np.array, object, dtype, copy=copy, order=order)
-        source = _blank(None, recorder, _nested_shape(object), like.dtype, "F" if order == "F" else "C")
+        source = _blank(
+            None, recorder, _nested_shape(object), like.dtype, "F" if order == "F" else "C"
+        )
         _fill_nested(source, object)
     else:
         source = _convert(operand(recorder, object), dtype, copy, order or "K")

@@ -145,7 +145,9 @@ def _advanced(a: Traced, items: list[tuple[int, Any]]) -> _Advanced:
     # The index axes stand where the indices stood if those are neighbours, or else first.
     before = first if first and places[-1] - places[0] == len(places) - 1 else 0
     rest = list(range(len(index_shape), len(shape)))
-    return _Advanced(view, indices, shape, [*rest[:before], *range(len(index_shape)), *rest[before:]])
+    return _Advanced(
+        view, indices, shape, [*rest[:before], *range(len(index_shape)), *rest[before:]]
+    )
 
 
 def _require_matching(a: Traced, axis: int, mask: Traced) -> None:
@@ -272,7 +274,9 @@ def _stored(a: Traced, value: Any, is_basic: bool) -> Term:
     if isinstance(value, list | tuple | range):
         value = lowerings[np.array](a.recorder, value, a.dtype)
     x = operand(a.recorder, value)
-    is_checked = x.kind is Kind.PYTHON or (x.kind is Kind.SCALAR and is_basic and a.dtype.kind == "i")
+    is_checked = x.kind is Kind.PYTHON or (
+        x.kind is Kind.SCALAR and is_basic and a.dtype.kind == "i"
+    )
     if not is_checked or a.dtype.kind not in "iu" or np.can_cast(x.dtype, a.dtype):
         return x.converted(a.dtype)
     if isinstance(x, HostScalar):

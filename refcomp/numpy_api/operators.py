@@ -46,7 +46,11 @@ _OTHERS = {
 
 def _operate(name: str, ufunc: Any, self: Traced, *operands: Any, out: Any = None) -> Any:
     for x in operands:
-        if isinstance(x, Foreign) and out is None and (self.kind is Kind.PYTHON or x._has_operators()):
+        if (
+            isinstance(x, Foreign)
+            and out is None
+            and (self.kind is Kind.PYTHON or x._has_operators())
+        ):
             return NotImplemented
     python_operator = divmod if name == "divmod" else getattr(operator, f"__{name}__")
     if all(map(is_on_host, operands)):
@@ -83,7 +87,9 @@ def _define(name: str, method: Any) -> None:
 
 def _define_operator(name: str, ufunc: Any) -> None:
     def in_place(self: Traced, other: Any) -> Any:
-        return _operate(name, ufunc, self, self, other, out=self if self.kind is Kind.ARRAY else None)
+        return _operate(
+            name, ufunc, self, self, other, out=self if self.kind is Kind.ARRAY else None
+        )
 
     _define(f"__{name}__", lambda self, *other: _operate(name, ufunc, self, self, *other))
     if name in _ARITHMETIC:

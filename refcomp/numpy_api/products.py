@@ -88,7 +88,9 @@ def vdot(recorder: Recorder, a: Any, b: Any) -> Any:
 @lowers(np.outer)
 def outer(recorder: Recorder, a: Any, b: Any, out: Any = None) -> Any:
     a, b = as_array(recorder, a), as_array(recorder, b)
-    return call(recorder, np.multiply, (reshaped(a, (a.size, 1)), reshaped(b, (1, b.size))), {"out": out})
+    return call(
+        recorder, np.multiply, (reshaped(a, (a.size, 1)), reshaped(b, (1, b.size))), {"out": out}
+    )
 
 
 @lowers(np.tensordot)

@@ -103,11 +103,15 @@ def reduce(
     return deliver((result.unsqueeze(axes) if keepdims else result).astype(loop), like, out)
 
 
-def _sum_like(ufunc: np.ufunc, recorder: Recorder, a: Any, axis: Any = None, *args: Any, **kwargs: Any) -> Any:
+def _sum_like(
+    ufunc: np.ufunc, recorder: Recorder, a: Any, axis: Any = None, *args: Any, **kwargs: Any
+) -> Any:
     return reduce(recorder, ufunc, a, axis, *args, **kwargs)
 
 
-def _max_like(ufunc: np.ufunc, recorder: Recorder, a: Any, axis: Any = None, *args: Any, **kwargs: Any) -> Any:
+def _max_like(
+    ufunc: np.ufunc, recorder: Recorder, a: Any, axis: Any = None, *args: Any, **kwargs: Any
+) -> Any:
     dtype = BOOL if ufunc in (np.logical_and, np.logical_or) else None
     return reduce(recorder, ufunc, a, axis, dtype, *args, **kwargs)
 
@@ -125,7 +129,9 @@ for _lowering, _ufunc, _names in (
 
 
 @lowers(np.ptp)
-def ptp(recorder: Recorder, a: Any, axis: Any = None, out: Any = None, keepdims: Any = False) -> Any:
+def ptp(
+    recorder: Recorder, a: Any, axis: Any = None, out: Any = None, keepdims: Any = False
+) -> Any:
     ends = [reduce(recorder, u, a, axis, keepdims=keepdims) for u in (np.maximum, np.minimum)]
     return call(recorder, np.subtract, tuple(ends), {"out": out})
 
@@ -235,7 +241,12 @@ def _position(
 
 @lowers(np.ufunc.accumulate)
 def accumulate(
-    recorder: Recorder, ufunc: np.ufunc, array: Any, axis: Any = 0, dtype: Any = None, out: Any = None
+    recorder: Recorder,
+    ufunc: np.ufunc,
+    array: Any,
+    axis: Any = 0,
+    dtype: Any = None,
+    out: Any = None,
 ) -> Traced:
     x, axis = as_array(recorder, array), concrete(axis)
     (out,) = out if isinstance(out, tuple) else (out,)
@@ -246,7 +257,12 @@ def accumulate(
 
 
 def _cumulative(
-    ufunc: np.ufunc, recorder: Recorder, a: Any, axis: Any = None, dtype: Any = None, out: Any = None
+    ufunc: np.ufunc,
+    recorder: Recorder,
+    a: Any,
+    axis: Any = None,
+    dtype: Any = None,
+    out: Any = None,
 ) -> Any:
     x = as_array(recorder, a)
     if axis is None or not x.shape:

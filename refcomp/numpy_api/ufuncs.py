@@ -32,7 +32,9 @@ UFUNCS = frozenset(
     for ufunc in vars(np).values()
     if isinstance(ufunc, np.ufunc) and ufunc.signature is None and ufunc is not np.isnat
 )
-COMPARISONS = frozenset([np.less, np.less_equal, np.greater, np.greater_equal, np.equal, np.not_equal])
+COMPARISONS = frozenset(
+    [np.less, np.less_equal, np.greater, np.greater_equal, np.equal, np.not_equal]
+)
 
 
 def apply_ufunc(

@@ -77,12 +77,16 @@ def in_c_order(a: Traced, order: str | None) -> Traced:
     letter = (order or "C").upper()
     if letter == "K":
         return transposed(a, a.layout.order)
-    is_fortran = letter == "F" or (letter == "A" and a.layout.is_fortran and not a.layout.is_dense())
+    is_fortran = letter == "F" or (
+        letter == "A" and a.layout.is_fortran and not a.layout.is_dense()
+    )
     return transposed(a, range(a.ndim)[::-1]) if is_fortran else a
 
 
 @lowers(np.reshape)
-def reshape(recorder: Recorder, a: Any, shape: Any, order: str = "C", *, copy: Any = None) -> Traced:
+def reshape(
+    recorder: Recorder, a: Any, shape: Any, order: str = "C", *, copy: Any = None
+) -> Traced:
     array = as_array(recorder, a)
     shape = array.phantom().reshape(concrete(shape), order=order).shape  # type: ignore[call-overload]
     source = in_c_order(array, order)

@@ -30,7 +30,9 @@ def fold_constants(graph: Graph) -> Graph:
             folded = arrays[0]
         elif is_uniform and isinstance(node.op, ops.Pointwise):
             folded = np.asarray(node.op.evaluate(*arrays))
-        elif not is_uniform and max(v.size for v in (node.result, *node.operands)) <= MAX_FOLDED_SIZE:
+        elif (
+            not is_uniform and max(v.size for v in (node.result, *node.operands)) <= MAX_FOLDED_SIZE
+        ):
             arrays = [np.broadcast_to(a, x.shape) for a, x in zip(arrays, node.operands)]
             folded = np.asarray(node.op.evaluate(*arrays))
         else:

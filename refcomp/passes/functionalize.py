@@ -36,24 +36,30 @@ def functionalize(graph: Graph, shared: Sequence[SharedMemory] = ()) -> Graph:
     latest. Written inputs are committed at the end, and before anything that can raise, so the
     caller sees the writes that came first.
     """
-    if not graph.nodes:
-        return graph
     members = {value: (group.base, (step,)) for group in shared for value, step in group.members}
     kept = [pair for pair in zip(graph.inputs, graph.input_layouts) if pair[0] not in members]
     kept += [(group.base, Layout.dense(group.base.shape)) for group in shared]
     inputs = tuple(value for value, _ in kept)
 
-    memory = _Memory(Builder(graph.nodes[0].location), set(inputs), dict(members))
+    memory = _Memory(Builder(graph.location), set(inputs), dict(members))
     for node in graph.nodes:
         memory.run(node)
     memory.commit()
     outputs = tuple(map(memory.read, graph.outputs))
     layouts = tuple(layout for _, layout in kept)
-    return Graph(graph.name, inputs, tuple(memory.builder.nodes), outputs, layouts, graph.output_layouts)
+    return replace(
+        graph,
+        inputs=inputs,
+        nodes=tuple(memory.builder.nodes),
+        outputs=outputs,
+        input_layouts=layouts,
+    )
 
 
 class _Memory:
-    def __init__(self, builder: Builder, inputs: set[Value], views: dict[Value, tuple[Value, Steps]]) -> None:
+    def __init__(
+        self, builder: Builder, inputs: set[Value], views: dict[Value, tuple[Value, Steps]]
+    ) -> None:
         self.builder, self.inputs = builder, inputs
         self.views = views  # for each view, its base and the steps from there
         self.latest: dict[Value, Value] = {}  # for each base that has been written

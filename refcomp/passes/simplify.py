@@ -12,7 +12,13 @@ from refcomp.passes.dead_code import remove_dead_nodes
 
 
 def simplify(graph: Graph) -> Graph:
-    for stage in (remove_dead_nodes, fold_constants, join_views, merge_equal_nodes, remove_dead_nodes):
+    for stage in (
+        remove_dead_nodes,
+        fold_constants,
+        join_views,
+        merge_equal_nodes,
+        remove_dead_nodes,
+    ):
         graph = stage(graph)
     return graph
 

@@ -42,7 +42,9 @@ class _Compiling:
 
     lock = threading.RLock()
     os.register_at_fork(
-        before=lock.acquire, after_in_parent=lock.release, after_in_child=lock._at_fork_reinit  # type: ignore[attr-defined]
+        before=lock.acquire,
+        after_in_parent=lock.release,
+        after_in_child=lock._at_fork_reinit,  # type: ignore[attr-defined]
     )
 
 
@@ -101,7 +103,9 @@ class Compiled(Transparent, Generic[P, R]):
         stats.cache_hits += was_cached
         stats.cache_misses += not was_cached
         if self._entries:
-            stats.recompile_reasons.append(str(failed_guard(self._guards[self._entries[0]], args, kwargs)))
+            stats.recompile_reasons.append(
+                str(failed_guard(self._guards[self._entries[0]], args, kwargs))
+            )
         if stats.compiles == SPECIALISATIONS_BEFORE_WARNING:
             warnings.warn(
                 f"refcomp has compiled {definition_line(self.__wrapped__).function} "
@@ -117,7 +121,9 @@ class Compiled(Transparent, Generic[P, R]):
             lowered = lower(captured, self._backend, self._options)
         module, graphs = lowered.module, {name: str(x) for name, x in lowered.stages.items()}
         guards = [str(guard) for guard in captured.guards]
-        return Explanation(captured.graph.name, graphs, guards, module.kernels, module.source, module.peak_bytes)
+        return Explanation(
+            captured.graph.name, graphs, guards, module.kernels, module.source, module.peak_bytes
+        )
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         is_function = isinstance(self.__wrapped__, types.FunctionType | Compiled)
@@ -180,7 +186,12 @@ def compile(fn: Callable[P, R], /, **options: Any) -> Compiled[P, R]: ...
 @overload
 def compile(**options: Any) -> Callable[[Callable[P, R]], Compiled[P, R]]: ...
 def compile(
-    fn: Any = None, *, backend: str = "auto", dynamic: bool | None = None, allow_tf32: bool = False, **others: Any
+    fn: Any = None,
+    *,
+    backend: str = "auto",
+    dynamic: bool | None = None,
+    allow_tf32: bool = False,
+    **others: Any,
 ) -> Any:
     """Compile a NumPy function. Use it bare, `@rc.compile`, or with options.
 

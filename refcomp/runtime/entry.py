@@ -32,7 +32,9 @@ def build_entry(captured: Capture, inputs: Sequence[Source], run: Callable[..., 
     return _function(script, lines + script.lines)
 
 
-def failed_guard(guards: Sequence[Guard], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Guard | None:
+def failed_guard(
+    guards: Sequence[Guard], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Guard | None:
     script = Script()
     for position, guard in enumerate(guards):
         script.lines.append(f"position = {position}")

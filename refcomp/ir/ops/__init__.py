@@ -2,7 +2,7 @@
 
 from refcomp.ir.ops.creation import Constant, Empty, Iota
 from refcomp.ir.ops.effects import Check, Commit, Raise, Write, WriteAt
-from refcomp.ir.ops.elementwise import Bitcast, Cast, Copy, Pointwise, Select, Ufunc
+from refcomp.ir.ops.elementwise import Bitcast, Cast, Copy, Hold, Pointwise, Select, Ufunc
 from refcomp.ir.ops.indexing import Gather, Scatter, Update, View
 from refcomp.ir.ops.matmul import Matmul
 from refcomp.ir.ops.reductions import Accumulate, ArgReduce, Reduce, SquaredDeviations
@@ -18,6 +18,7 @@ __all__ = [
     "Copy",
     "Empty",
     "Gather",
+    "Hold",
     "Iota",
     "Matmul",
     "Pointwise",

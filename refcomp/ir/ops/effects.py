@@ -48,7 +48,7 @@ class WriteAt(Effect):
 
 @dataclass(frozen=True)
 class Commit(Effect):
-    """`commit(input, value)`: the caller's array now holds `value`. The input's value stays."""
+    """`commit(input, value)`: the caller's array now holds `value`. The input is not read again."""
 
     def infer(self, *operands: Type) -> None:
         target, value = operands

@@ -110,3 +110,8 @@ class Copy(Pointwise):
 
     def evaluate(self, *operands: Any) -> Any:
         return operands[0].copy()
+
+
+@dataclass(frozen=True)
+class Hold(Copy):
+    """A copy that the schedule always stores: it ends a kernel."""

@@ -36,7 +36,9 @@ def assert_assignable(value: Type, target: Type) -> None:
     assert value.dtype == target.dtype and broadcast(value.shape, target.shape) == target.shape
 
 
-def write_at(target: Array, values: Any, indices: tuple[Any, ...], combine: np.ufunc | None) -> None:
+def write_at(
+    target: Array, values: Any, indices: tuple[Any, ...], combine: np.ufunc | None
+) -> None:
     values, *indices_now = (np.array(operand) for operand in (values, *indices))  # may overlap
     if combine is None:
         target[tuple(indices_now)] = values

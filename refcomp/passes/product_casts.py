@@ -1,0 +1,28 @@
+"""Lets a matrix product round its own result."""
+
+from __future__ import annotations
+
+from collections import Counter
+
+from refcomp.ir import ops
+from refcomp.ir.graph import Builder, Graph, Node, Value, rewrite
+from refcomp.ir.types import FLOAT32, is_half
+
+
+def fuse_product_casts(graph: Graph) -> Graph:
+    """Afterwards no float32 product is stored only to be cast to a 16-bit float."""
+    uses = Counter([*graph.outputs, *(x for node in graph.nodes for x in node.operands)])
+    casts = {
+        node.operands[0]: node.result.dtype
+        for node in graph.nodes
+        if isinstance(node.op, ops.Cast) and is_half(node.result.dtype)
+    }
+
+    def rule(builder: Builder, node: Node) -> Value | None:
+        if isinstance(node.op, ops.Matmul) and node.op.dtype == FLOAT32:
+            if node.result in casts and uses[node.result] == 1:
+                return builder.add(ops.Matmul(casts[node.result]), *node.operands)
+        is_done = isinstance(node.op, ops.Cast) and node.operands[0].dtype == node.op.dtype
+        return node.operands[0] if is_done else None
+
+    return rewrite(graph, rule)

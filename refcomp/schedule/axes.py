@@ -1,0 +1,82 @@
+"""Reshapes a kernel's loops so that addresses are affine and the loops are as long as can be."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+
+from refcomp.schedule.expressions import Expressions
+from refcomp.schedule.loops import ArgFold, Fold, Indexed, Running, Store, needed_by
+from refcomp.shapes.affine import Affine, Quotient, Remainder, Size, Symbol, atoms, terms
+
+Axes = tuple[Symbol, ...]
+
+
+def simplify_axes(stores: list[Store], exprs: Expressions) -> list[Store]:
+    fresh = (f"a{n}" for n in itertools.count())
+    while found := _divided_axis(stores):
+        axis, divisor = found
+        parts = Symbol(next(fresh), axis.extent // divisor), Symbol(next(fresh), divisor)
+        index = Affine.of(parts[0]) * divisor + Affine.of(parts[1])
+        stores = _replace(stores, exprs, {axis: (index, parts)})
+    while pair := _neighbours(stores):
+        joined = Symbol(next(fresh), pair[0].extent * pair[1].extent)
+        stores = _replace(
+            stores, exprs, {pair[0]: (0, ()), pair[1]: (Affine.of(joined), (joined,))}
+        )
+    return stores
+
+
+def _replace(
+    stores: list[Store], exprs: Expressions, new: dict[Symbol, tuple[Size, Axes]]
+) -> list[Store]:
+    def axes(old: Axes) -> Axes:
+        return tuple(part for axis in old for part in (new[axis][1] if axis in new else [axis]))
+
+    return exprs.rebuild(
+        stores, indices={axis: index for axis, (index, _) in new.items()}, axes=axes
+    )
+
+
+def _indices(stores: Sequence[Store]) -> Iterator[Size]:
+    """Every address and position, and every dividend inside one."""
+    for access in [*stores, *(expr for expr in needed_by(stores) if isinstance(expr, Indexed))]:
+        yield access.index
+        yield from (a.dividend for a in atoms(access.index) if isinstance(a, Quotient | Remainder))
+
+
+def loop_lists(stores: Sequence[Store]) -> list[Axes]:
+    lists = [axes for store in stores for axes in (store.axes, store.ordered)]
+    for expr in needed_by(stores):
+        if isinstance(expr, Fold | Running):
+            lists.append(expr.axes if isinstance(expr, Fold) else (expr.axis,))
+    return lists
+
+
+def _divided_axis(stores: Sequence[Store]) -> tuple[Symbol, int] | None:
+    """An axis that a reshape divides evenly. Two loops would need no division."""
+    exprs = needed_by(stores)
+    counted = {e.axes[0] for e in exprs if isinstance(e, ArgFold)} | {
+        e.axis for e in exprs if isinstance(e, Running)
+    }
+    for index in _indices(stores):
+        for atom, _ in terms(index):
+            if isinstance(atom, Quotient | Remainder):
+                for axis, coefficient in atom.dividend.terms:
+                    divisor, rest = divmod(atom.divisor, abs(coefficient))
+                    if isinstance(axis, Symbol) and axis not in counted and not rest:
+                        if 1 < divisor < axis.extent and axis.extent % divisor == 0:
+                            return axis, divisor
+    return None
+
+
+def _neighbours(stores: Sequence[Store]) -> tuple[Symbol, Symbol] | None:
+    """Two axes that always come together, and that every address walks as one."""
+    lists = loop_lists(stores)
+    strides = [dict(terms(index)) for index in _indices(stores)]
+    for outer, inner in dict.fromkeys(pair for axes in lists for pair in itertools.pairwise(axes)):
+        relevant = (axes for axes in lists if outer in axes or inner in axes)
+        if all((outer, inner) in itertools.pairwise(axes) for axes in relevant):
+            if all(each.get(outer, 0) == each.get(inner, 0) * inner.extent for each in strides):
+                return outer, inner
+    return None

@@ -1,0 +1,315 @@
+"""Decides which values are stored, and at which indices each of the others is computed.
+
+Nodes are visited last to first, so that every use of a value is known by the time it is reached.
+A value that is fused passes its uses on to its operands. One that is stored becomes a root: it
+gets loops of its own, and is the use of its operands.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from refcomp.ir import ops
+from refcomp.ir.graph import Graph, Node, Value
+from refcomp.ir.layout import Layout
+from refcomp.ir.ops.elementwise import broadcast
+from refcomp.ir.steps import Broadcast, Index, base_index, view_layout
+from refcomp.schedule.loops import symbols
+from refcomp.schedule.memory_order import memory_order, reduced_axes
+from refcomp.schedule.ownership import base_values, values_read
+from refcomp.schedule.target import Target
+from refcomp.shapes.affine import Affine, Size, Symbol, static
+
+Nest = tuple[Symbol, ...]
+
+# Costs for one element, where an addition is 1. Storing a value and loading it back is a trip
+# to memory, which on both targets takes about as long as ten additions.
+STORE_COST, RELOAD_COST = 8, 3
+_DIVISION_COST, _FUNCTION_COST = 4, 16
+_CHEAP = {np.add, np.subtract, np.multiply, np.negative, np.absolute, np.maximum, np.minimum}
+_CHEAP |= {np.bitwise_and, np.bitwise_or, np.bitwise_xor, np.invert, np.left_shift, np.right_shift}
+_CHEAP |= {np.floor, np.ceil, np.trunc, np.rint, np.copysign}
+# Compile time grows faster than kernel size, and registers run out.
+MAX_OPERATIONS = 300
+# Coordinates, colours and the like: an axis this short is written out rather than looped over.
+_TINY_AXIS = 4
+
+
+def operation_cost(op: ops.Pointwise) -> int:
+    if not isinstance(op, ops.Ufunc):
+        return 0 if isinstance(op, ops.Copy) else 1
+    if op.ufunc in _CHEAP or op.ufunc.types[0].endswith("?"):
+        return 1
+    return _DIVISION_COST if op.ufunc in (np.divide, np.sqrt) else _FUNCTION_COST
+
+
+@dataclass(eq=False)
+class Root:
+    """A node that stores, with the loops around its store."""
+
+    position: int
+    axes: Nest
+    indices: list[Index]  # several, if an axis is written out
+    grid: Nest  # the axes that can run in parallel
+    operations: int = 0
+
+
+@dataclass(frozen=True)
+class Use:
+    root: Root
+    index: Index
+    nest: Nest  # the loops around the computation, up to the last one that `index` depends on
+
+
+@dataclass
+class Plan:
+    layouts: dict[Value, Layout]  # for each value, in case it is stored
+    roots: dict[Node, Root] = field(default_factory=dict)
+    reasons: dict[Value, str] = field(default_factory=dict)  # why each stored value is stored
+    indices: dict[Value, list[Index]] = field(default_factory=dict)  # where each is computed
+    unrolled: set[Node] = field(default_factory=set)  # reductions without a loop
+
+    def reads(self, node: Node, index: Index) -> list[tuple[Value, Index]]:
+        """The elements that the node needs for its element at `index`."""
+        match node.op:
+            case ops.View(steps):
+                return [(node.operands[0], base_index(index, node.operands[0].shape, steps))]
+            case ops.Pointwise() | ops.Accumulate():
+                return [_broadcast_read(x, index) for x in node.operands]
+            case ops.Update():
+                return [_broadcast_read(node.operands[1], index)]
+            case ops.Gather():
+                rank = max(len(x.shape) for x in node.operands[1:])
+                return [_broadcast_read(x, index[:rank]) for x in node.operands[1:]]
+            case ops.Scatter():
+                rank = max(len(x.shape) for x in node.operands[2:])
+                positions = [_broadcast_read(x, index[:rank]) for x in node.operands[2:]]
+                return [_broadcast_read(node.operands[1], index), *positions]
+            case ops.Reduce() | ops.ArgReduce():
+                return [(node.operands[0], full) for full in self._reduced_indices(node, index)]
+        return []
+
+    def fold_axes(self, node: Node, index: Index) -> dict[int, Symbol]:
+        """A loop index for each reduced axis, the fastest in memory last."""
+        if not isinstance(node.op, ops.Reduce | ops.ArgReduce) or node in self.unrolled:
+            return {}
+        (x,), taken = node.operands, set().union(*map(symbols, index))
+        order = [axis for axis in self.layouts[x].order if axis in reduced_axes(node)]
+        return loop_indices(x.shape, order, taken)
+
+    def _reduced_indices(self, node: Node, index: Index) -> Iterator[Index]:
+        shape, axes, loops = node.operands[0].shape, reduced_axes(node), self.fold_axes(node, index)
+        kept = iter(index)
+        choices: list[Sequence[Size]] = [
+            [next(kept)] if a not in axes else [Affine.of(loops[a])] if a in loops else range(n)
+            for a, n in enumerate(shape)
+        ]
+        return itertools.product(*choices)
+
+
+def _broadcast_read(value: Value, index: Index) -> tuple[Value, Index]:
+    return value, Broadcast(()).parent_index(index, value.shape)
+
+
+def loop_indices(
+    shape: Sequence[int], order: Sequence[int], taken: set[Symbol]
+) -> dict[int, Symbol]:
+    """A symbol for each axis longer than 1: the first of its extent that is not taken.
+
+    So loops over the same thing get the same symbol, and what they compute twice is recognised.
+    """
+    found: dict[int, Symbol] = {}
+    for axis in order:
+        if shape[axis] > 1:
+            candidates = (Symbol(f"i{n}", shape[axis]) for n in itertools.count())
+            found[axis] = next(s for s in candidates if s not in taken and s not in found.values())
+    return found
+
+
+def whole(shape: Sequence[int], order: Sequence[int]) -> tuple[Nest, Index]:
+    """Loops that visit every element, and the index of the element."""
+    loops = loop_indices(shape, order, set())
+    index = tuple(Affine.of(loops[a]) if a in loops else 0 for a in range(len(shape)))
+    return tuple(loops.values()), index
+
+
+def trips(nest: Sequence[Symbol]) -> int:
+    return math.prod(axis.extent for axis in nest)
+
+
+def plan_fusion(graph: Graph, target: Target) -> Plan:
+    planner = _Planner(graph, target)
+    for position in reversed(range(len(graph.nodes))):
+        planner.visit(graph.nodes[position], position)
+    return planner.plan
+
+
+class _Planner:
+    def __init__(self, graph: Graph, target: Target) -> None:
+        self.target, self.bases = target, base_values(graph)
+        self.plan = Plan(_layouts(graph))
+        self.uses: dict[Value, dict[Use, None]] = defaultdict(dict)
+        self.required = dict.fromkeys(graph.outputs, "it is a result")
+        overwritten: dict[Value, float] = {}
+        for position, node in enumerate(graph.nodes):
+            self._note_requirements(node)
+            if isinstance(node.op, ops.Update | ops.Scatter):
+                overwritten[node.operands[0]] = position
+        # For each value, were it and all that it reads fused: the cost of an element, the last
+        # position at which its memory is intact, and whether there is a reduction in it.
+        self.cost: dict[Value, float] = defaultdict(lambda: 1)
+        self.deadline: dict[Value, float] = {}
+        self.reduces: set[Value] = set()
+        for node in graph.nodes:
+            if node.results:
+                self._estimate(node, overwritten)
+
+    def _note_requirements(self, node: Node) -> None:
+        held: Sequence[Value] = ()
+        match node.op:
+            case ops.Update() | ops.Scatter():
+                held, why = [node.operands[0], node.result], "it is written to"
+            case ops.Matmul():
+                held, why = [*node.operands, node.result], "a matrix product reads or gives it"
+            case ops.Gather():
+                held, why = node.operands[:1], "it is indexed by an array"
+            case ops.Check() | ops.Commit():
+                held, why = values_read(node), "the host program reads it"
+            case ops.Hold():
+                held, why = node.results, "it holds the pieces of a long reduction"
+            case ops.Accumulate() | ops.Empty():
+                held, why = node.results, f"it comes from {node.op.name}"
+        for value in held:
+            self.required.setdefault(self.bases.get(value, value), why)
+
+    def _estimate(self, node: Node, overwritten: dict[Value, float]) -> None:
+        result, cost, deadline = node.result, 0.0, math.inf
+        is_reduction = isinstance(node.op, ops.Reduce | ops.ArgReduce)
+        for operand in node.operands:
+            is_fusible = operand not in self.required and operand in self.deadline
+            deadline = min(
+                deadline,
+                self.deadline[operand] if is_fusible else overwritten.get(operand, math.inf),
+            )
+            # A smaller operand is reused, so it is hoisted or stored on its own account.
+            is_own = is_fusible and (operand.size >= result.size or not self.cost[operand])
+            cost += self.cost[operand] if is_own else 1
+            if is_own and operand in self.reduces:
+                self.reduces.add(result)
+        if isinstance(node.op, ops.Pointwise):
+            cost += operation_cost(node.op)
+        elif is_reduction:
+            length = node.operands[0].size // max(result.size, 1)
+            limit = self.target.unrolled_length if result.size > _TINY_AXIS else _TINY_AXIS
+            cost = (cost + 1) * length
+            if (
+                isinstance(node.op, ops.Reduce)
+                and length <= limit
+                and cost <= MAX_OPERATIONS // 2
+                or length == 1
+            ):
+                self.plan.unrolled.add(node)
+            else:
+                self.reduces.add(result)
+        elif isinstance(node.op, ops.Constant) and result.shape:
+            cost = 1
+        self.cost[result], self.deadline[result] = min(cost, 1e9), deadline
+
+    def visit(self, node: Node, position: int) -> None:
+        if not node.results or isinstance(node.op, ops.Constant):
+            return
+        value, plan = node.result, self.plan
+        uses = list(self.uses.pop(value, ()))
+        reason = None if isinstance(node.op, ops.View) else self.why_stored(node, uses)
+        if reason:
+            plan.reasons[value] = reason
+            plan.roots[node] = root = self.root(node, position)
+            uses = [Use(root, index, root.axes) for index in root.indices]
+        plan.indices[value] = list(dict.fromkeys(use.index for use in uses))
+        for use in uses:
+            use.root.operations += isinstance(node.op, ops.Pointwise)
+            nest = (*use.nest, *plan.fold_axes(node, use.index).values())
+            for operand, index in plan.reads(node, use.index):
+                free = frozenset().union(*map(symbols, index))
+                depth = max((k + 1 for k, axis in enumerate(nest) if axis in free), default=0)
+                self.uses[operand][Use(use.root, index, nest[:depth])] = None
+
+    def why_stored(self, node: Node, uses: list[Use]) -> str | None:
+        value = node.result
+        if value in self.required:
+            return self.required[value]
+        if any(use.root.position > self.deadline[value] for use in uses):
+            return "what it reads is overwritten before it is used"
+        if not self.cost[value]:
+            return None
+        if any(use.root.operations > MAX_OPERATIONS for use in uses):
+            return "the kernel would be too long"
+        computed = sum(trips(use.nest) for use in uses)
+        if isinstance(node.op, ops.Reduce | ops.ArgReduce) and node not in self.plan.unrolled:
+            return self.why_reduction_is_stored(node, uses, computed)
+        if (
+            self.cost[value] * (computed - value.size)
+            > STORE_COST * value.size + RELOAD_COST * computed
+        ):
+            return f"each element would be computed {computed / value.size:.0f} times"
+        return None
+
+    def why_reduction_is_stored(self, node: Node, uses: list[Use], computed: int) -> str | None:
+        length = node.operands[0].size // node.result.size
+        for use in uses:
+            if computed > node.result.size or set(use.nest) != set().union(
+                *map(symbols, use.index)
+            ):
+                return "the reduction would be repeated"
+            pieces = trips([axis for axis in use.root.grid if axis in use.nest])
+            elements = max(trips(use.nest) * length, trips(use.root.axes))
+            if pieces < node.result.size or trips(use.root.axes) > pieces:
+                if not self.target.is_parallel_enough(pieces, elements):
+                    return "the kernel would have too little parallel work"
+        return None
+
+    def root(self, node: Node, position: int) -> Root:
+        layout = self.plan.layouts[node.result]
+        shape, order = layout.shape, list(layout.order)
+        source = node.result
+        match node.op:
+            case ops.Empty() | ops.Matmul():
+                return Root(position, (), [], ())
+            case ops.Update(steps):
+                source, shape = node.operands[1], steps[-1].shape if steps else shape
+                order = list((view_layout(layout, steps) or Layout.dense(shape)).order)
+            case ops.Scatter(steps):
+                chosen = static(broadcast(*(x.shape for x in node.operands[2:])))
+                shape = chosen + (steps[-1].shape if steps else shape)[len(node.operands) - 2 :]
+                order = list(range(len(shape)))
+            case ops.Accumulate(_, axis):
+                order.append(order.pop(order.index(axis)))
+        if 0 in shape:
+            return Root(position, (), [], ())
+        axes, index = whole(shape, order)
+        if isinstance(node.op, ops.Accumulate):
+            return Root(position, axes, [index], axes[: len(axes) - (shape[node.op.axis] > 1)])
+        if isinstance(node.op, ops.Scatter):
+            return Root(position, axes, [index], ())
+        if source in self.reduces and len(axes) > 1 and axes[-1].extent <= _TINY_AXIS:
+            # Written out, the reductions for x, y and z share one loop and its work.
+            last = Affine.of(axes[-1])
+            indices = [tuple(k if i == last else i for i in index) for k in range(axes[-1].extent)]
+            return Root(position, axes[:-1], indices, axes[:-1])
+        return Root(position, axes, [index], axes)
+
+
+def _layouts(graph: Graph) -> dict[Value, Layout]:
+    """All the values that come to share memory with an output take the output's layout."""
+    layouts = {value: footing.layout for value, footing in memory_order(graph).items()}
+    asked = dict(zip(graph.outputs, graph.output_layouts))
+    for node in reversed(graph.nodes):
+        if isinstance(node.op, ops.Update | ops.Scatter) and node.result in asked:
+            asked[node.operands[0]] = asked[node.result]
+    return layouts | asked

@@ -1,0 +1,157 @@
+"""Splits a long reduction into one over pieces and one over their results.
+
+That gives threads work when there are few results. Down the columns of a large array, it also
+turns a walk through every row into a stream through a few rows at a time.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from refcomp.ir import ops
+from refcomp.ir.graph import Builder, Graph, Node, Value, rewrite
+from refcomp.ir.terms import Term
+from refcomp.ir.types import FLOAT64, INT64
+from refcomp.schedule.memory_order import MemoryOrder, reduced_axes
+from refcomp.schedule.target import Target
+
+# Narrower rows share cache lines, so walking down a column already streams.
+_STREAMED_COLUMNS = 8
+
+
+def split_reductions(graph: Graph, target: Target) -> Graph:
+    """Afterwards each reduction is short or has many results, and none is `SquaredDeviations`."""
+    splitter = _Splitter(MemoryOrder(graph), target)
+
+    def rule(builder: Builder, node: Node) -> Value | None:
+        if not isinstance(node.op, ops.Reduce | ops.ArgReduce | ops.SquaredDeviations):
+            return None
+        x, axes = Term(builder, node.operands[0]), reduced_axes(node)
+        if isinstance(node.op, ops.Reduce):
+            return splitter.reduce(x, node.op.combine, axes).value
+        if isinstance(node.op, ops.ArgReduce):
+            return splitter.position(x, node.op).value
+        return splitter.squared_deviations(x, axes).value
+
+    return rewrite(graph, rule)
+
+
+@dataclass(frozen=True)
+class _Part:
+    """A stretch of the array with one axis cut into `[pieces, length]`."""
+
+    x: Term
+    inner: tuple[int, ...]  # the axes within a piece
+    outer: tuple[int, ...]  # the axes that are left to reduce, once those are gone
+    start: int
+
+    def reduce(self, x: Term, combine: np.ufunc) -> Term:
+        return x.emit(ops.Hold(), x.reduce(combine, self.inner))
+
+
+@dataclass
+class _Splitter:
+    orders: MemoryOrder
+    target: Target
+    visited: int = 0
+
+    def parts(self, x: Term, axes: tuple[int, ...]) -> list[_Part]:
+        """The whole pieces and the remainder; nothing if the reduction is fine as it is."""
+        for node in x.builder.nodes[self.visited :]:
+            self.orders.visit(node)
+        self.visited = len(x.builder.nodes)
+        if not (length := self.piece_length(x, axes)):
+            return []
+        # From the fastest axis outwards: those that fit in a piece whole, and the one to cut.
+        inner, *rest = [a for a in reversed(self.orders[x.value].layout.order) if a in axes]
+        whole = []
+        while length >= x.shape[inner]:
+            length //= x.shape[inner]
+            whole.append(inner)
+            inner = rest.pop(0)
+        within = tuple(sorted([inner + 1, *(a + (a > inner) for a in whole)]))
+        outer = tuple(a - sum(w < a for w in whole) for a in sorted([inner, *rest]))
+        cut = x.shape[inner] // length * length
+        parts = []
+        for start, stop in ((0, cut), (cut, x.shape[inner])):
+            if size := min(length, stop - start):
+                shape = (*x.shape[:inner], (stop - start) // size, size, *x.shape[inner + 1 :])
+                parts.append(
+                    _Part(x.slice(inner, start, stop).reshape(shape), within, outer, start)
+                )
+        return parts
+
+    def piece_length(self, x: Term, axes: tuple[int, ...]) -> int | None:
+        target, footing, size = self.target, self.orders[x.value], x.value.size
+        length, columns = math.prod(x.shape[axis] for axis in axes), 1
+        for axis in reversed(footing.layout.order):
+            if axis in axes and x.shape[axis] > 1:
+                break
+            columns *= x.shape[axis]
+        is_streamed = 2 * footing.footprint > size > target.serial_elements
+        if is_streamed and columns >= _STREAMED_COLUMNS and length >= 2 * target.column_piece:
+            return target.column_piece
+        if length >= 2 * target.row_piece and not target.is_parallel_enough(size // length, size):
+            return target.row_piece
+        return None
+
+    def reduce(self, x: Term, combine: np.ufunc, axes: tuple[int, ...]) -> Term:
+        if not (parts := self.parts(x, axes)):
+            return x.reduce(combine, axes)
+        return self.across(parts, combine, [part.reduce(part.x, combine) for part in parts])
+
+    def across(self, parts: list[_Part], combine: np.ufunc, partials: list[Term]) -> Term:
+        first, *rest = (self.reduce(each, combine, parts[0].outer) for each in partials)
+        return first.call(combine, first, *rest) if rest else first
+
+    def position(self, x: Term, op: ops.ArgReduce) -> Term:
+        if not (parts := self.parts(x, (op.axis,))):
+            return x.emit(op, x)
+        extremes = [part.reduce(part.x, op.combine) for part in parts]
+        best = self.across(parts, op.combine, extremes).unsqueeze([op.axis])
+        candidates = []
+        for part, extreme in zip(parts, extremes):
+            pieces, length = part.x.shape[op.axis : op.axis + 2]
+            starts = x.emit(ops.Iota(pieces)) * length + part.start
+            within = x.emit(ops.Hold(), x.emit(ops.ArgReduce(op.combine, op.axis + 1), part.x))
+            found = within + starts.reshape((pieces, *[1] * (len(x.shape) - op.axis - 1)))
+            wins = extreme.equals(best) | extreme.differs(extreme)
+            candidates.append(wins.select(found, np.iinfo(INT64).max))
+        return self.across(parts, np.minimum, candidates)
+
+    def squared_deviations(self, x: Term, axes: tuple[int, ...]) -> Term:
+        """With `d = x - c` for any `c`, `sum((x - m)**2)` is `sum(d*d) + (c - m) * (2*sum(d) + n*(c - m))`.
+
+        Each piece takes its own mean as `c`, so it is read from memory once and nothing cancels.
+        """
+        if not (parts := self.parts(x, axes)):
+            deviations = x - _mean(x, axes).unsqueeze(axes)
+            return (deviations * deviations).reduce(np.add, axes)
+        moments = []
+        for part in parts:
+            centre = x.emit(ops.Hold(), _mean(part.x, part.inner))
+            deviations = part.x - centre.unsqueeze(part.inner)
+            sums = [
+                centre,
+                *(part.reduce(t, np.add) for t in (deviations, deviations * deviations)),
+            ]
+            moments.append((_count(part.x, part.inner), *(t.astype(FLOAT64) for t in sums)))
+        totals = [centre * count + first for count, centre, first, _ in moments]
+        mean = (self.across(parts, np.add, totals) / _count(x, axes)).unsqueeze(parts[0].outer)
+        squares = [
+            second + (centre - mean) * (2 * first + count * (centre - mean))
+            for count, centre, first, second in moments
+        ]
+        result = self.across(parts, np.add, squares)
+        return result.call(np.maximum, result, 0).astype(x.dtype)
+
+
+def _count(x: Term, axes: tuple[int, ...]) -> int:
+    return math.prod(x.shape[axis] for axis in axes)
+
+
+def _mean(x: Term, axes: tuple[int, ...]) -> Term:
+    return x.reduce(np.add, axes) / _count(x, axes)

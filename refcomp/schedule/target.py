@@ -1,0 +1,36 @@
+"""What the schedule needs to know about a machine."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from refcomp.ir.layout import Layout
+from refcomp.ir.types import DType
+
+
+@dataclass(frozen=True)
+class Target:
+    # A kernel must offer this many independent pieces of work, unless each has at most
+    # `serial_elements` elements.
+    parallel_pieces: int
+    serial_elements: int
+    # A long reduction is split into pieces of this length: along the fastest axis in memory, and
+    # across it.
+    row_piece: int
+    column_piece: int
+    # A reduction of at most this length is written out as a chain of operations.
+    unrolled_length: int
+    # Whether `[m, k] @ [k, n]` of a dtype is a `Product` step, given (dtype, m, n, k), and whether
+    # that step can read an operand where it lies.
+    is_library_product: Callable[[DType, int, int, int], bool]
+    is_product_operand: Callable[[Layout], bool]
+    # Whether a `Product` can round its result to another float dtype.
+    product_converts: bool
+    # Whether a store can combine atomically. Without that, a scatter runs in order.
+    is_atomic: Callable[[np.ufunc, DType], bool]
+
+    def is_parallel_enough(self, pieces: int, elements: int) -> bool:
+        return pieces >= self.parallel_pieces or elements <= pieces * self.serial_elements
