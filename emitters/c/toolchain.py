@@ -28,6 +28,8 @@ _FLAGS = (
     *("-fno-math-errno", "-fno-trapping-math"),
     # NumPy's integers wrap, and it rounds after every operation.
     *("-fwrapv", "-ffp-contract=off"),
+    # One block of scratch holds arrays of different types, one after another.
+    "-fno-strict-aliasing",
     # Vectors are passed only within a module, so their calling convention does not matter.
     "-Wno-psabi",
     "-Werror=implicit-function-declaration",

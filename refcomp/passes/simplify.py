@@ -15,12 +15,28 @@ def simplify(graph: Graph) -> Graph:
     for stage in (
         remove_dead_nodes,
         fold_constants,
+        remove_idle_copies,
         join_views,
         merge_equal_nodes,
         remove_dead_nodes,
     ):
         graph = stage(graph)
     return graph
+
+
+def remove_idle_copies(graph: Graph) -> Graph:
+    """Afterwards a copy is left only where it, or what it was taken from, is updated."""
+    bases = {n.result: n.operands[0] for n in graph.nodes if isinstance(n.op, ops.View)}
+    updated = {n.operands[0] for n in graph.nodes if isinstance(n.op, ops.Update | ops.Scatter)}
+    idle = set()
+    for node in graph.nodes:
+        if type(node.op) is ops.Copy:
+            source = node.operands[0]
+            while source in bases:
+                source = bases[source]
+            if updated.isdisjoint([source, node.result]):
+                idle.add(node.result)
+    return rewrite(graph, lambda _, node: node.operands[0] if idle & set(node.results) else None)
 
 
 def join_views(graph: Graph) -> Graph:

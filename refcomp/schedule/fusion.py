@@ -159,8 +159,8 @@ class _Planner:
         overwritten: dict[Value, float] = {}
         for position, node in enumerate(graph.nodes):
             self._note_requirements(node)
-            if isinstance(node.op, ops.Update | ops.Scatter):
-                overwritten[node.operands[0]] = position
+            if isinstance(node.op, ops.Update | ops.Scatter | ops.Commit):
+                overwritten.setdefault(node.operands[0], position)
         # For each value, were it and all that it reads fused: the cost of an element, the last
         # position at which its memory is intact, and whether there is a reduction in it.
         self.cost: dict[Value, float] = defaultdict(lambda: 1)

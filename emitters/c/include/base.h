@@ -12,6 +12,7 @@ typedef __UINT8_TYPE__ u8;
 typedef __UINT16_TYPE__ u16;
 typedef __UINT32_TYPE__ u32;
 typedef __UINT64_TYPE__ u64;
+typedef _Bool bool;
 typedef float f32;
 typedef double f64;
 typedef u16 f16;  /* a bit pattern */

@@ -1,0 +1,129 @@
+"""The accumulators of reductions: how each starts, takes in a value, and ends."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from emitters.c.code import Code
+from emitters.c.spelling import CNamer, Spelling, literal
+from refcomp.ir.ops.reductions import identity
+from refcomp.ir.types import BOOL, INT32, INT64, short_name
+from refcomp.schedule.loops import ArgFold, Fold
+
+# A loop is cut into blocks of this many turns, each with an accumulator of its own. The CPU then
+# overlaps neighbouring blocks, and a sum gets the shape of NumPy's pairwise one.
+BLOCK_TURNS = 16
+
+
+class Accumulator:
+    """`spelling` is for vectors either if each lane has its own result, or if lanes share the axis."""
+
+    def __init__(
+        self, fold: Fold, spelling: Spelling, code: Code, namer: CNamer, turns: int
+    ) -> None:
+        self.fold, self.spelling, self.code, self.namer = fold, spelling, code, namer
+        self.dtype = fold.operand.dtype
+        self.start = spelling.splat(literal(identity(fold.combine, self.dtype)), self.dtype)
+        self.total = self.current = self.declare("total", self.start)
+        is_long_sum = fold.combine is np.add and self.dtype.kind == "f" and turns > BLOCK_TURNS**2
+        self.lost = self.declare("lost", self.start) if is_long_sum else None
+
+    def declare(self, hint: str, value: str) -> str:
+        name = self.namer.fresh(hint)
+        self.code.line(f"{self.spelling.type(self.dtype)} {name} = {value};")
+        return name
+
+    def combined(self, a: str, b: str) -> str:
+        return self.spelling.ufunc(self.fold.combine, self.dtype, a, b)
+
+    def begin_block(self) -> None:
+        self.current = self.declare("part", self.start)
+
+    def take(self, value: str, position: str) -> None:
+        self.code.line(f"{self.current} = {self.combined(self.current, value)};")
+
+    def end_block(self) -> None:
+        part, total, self.current = self.current, self.total, self.total
+        if self.lost:  # gather what each addition rounds away
+            self.code.line(f"{self.lost} += {total} - ({total} + {part}) + {part};")
+        self.take(part, "")
+
+    def result(self, across_lanes: bool) -> str:
+        spelling, total = self.spelling, self.total
+        if self.lost:  # an infinite total has lost NaN
+            is_number = spelling.ufunc(
+                np.equal, self.dtype, f"{self.lost} - {self.lost}", self.start
+            )
+            self.code.line(
+                f"{total} += {spelling.select(self.dtype, is_number, self.lost, self.start)};"
+            )
+        if not across_lanes:
+            return total
+        for distance in _halvings(spelling.count):
+            self.take(spelling.gather(short_name(self.dtype), f"{total}[lane ^ {distance}]"), "")
+        return f"{total}[0]"
+
+
+class PositionAccumulator(Accumulator):
+    """Keeps the best value so far, and where it was."""
+
+    def __init__(
+        self, fold: Fold, spelling: Spelling, code: Code, namer: CNamer, turns: int
+    ) -> None:
+        super().__init__(fold, spelling, code, namer, turns)
+        is_short = fold.axes[0].extent < 2**31 and self.dtype.itemsize < 8
+        self.position_dtype = INT32 if is_short else INT64
+        self.place = namer.fresh("place")
+        code.line(
+            f"{spelling.type(self.position_dtype)} {self.place} = {spelling.splat('0', self.position_dtype)};"
+        )
+
+    def begin_block(self) -> None:
+        pass
+
+    def end_block(self) -> None:
+        pass
+
+    def _beats(self, spelling: Spelling, a: str, b: str) -> str:
+        """A NaN beats any number, and nothing beats a NaN."""
+        no_better = np.less_equal if self.fold.combine is np.maximum else np.greater_equal
+        better = spelling.ufunc(np.invert, BOOL, f"({spelling.ufunc(no_better, self.dtype, a, b)})")
+        if self.dtype.kind != "f":
+            return better
+        return f"{better} & ({spelling.ufunc(np.equal, self.dtype, b, b)})"
+
+    def take(self, value: str, position: str) -> None:
+        spelling, wins = self.spelling, self.namer.fresh("wins")
+        self.code.line(
+            f"{spelling.type(BOOL)} {wins} = {self._beats(spelling, value, self.total)};"
+        )
+        self.code.line(f"{self.total} = {spelling.select(self.dtype, wins, value, self.total)};")
+        self.code.line(
+            f"{self.place} = {spelling.select(self.position_dtype, wins, position, self.place)};"
+        )
+
+    def result(self, across_lanes: bool) -> str:
+        if not across_lanes:
+            return self.spelling.cast(self.place, self.position_dtype, INT64)
+        scalar, best = Spelling(self.spelling.needs), self.namer.fresh("best")
+        this, other = f"{self.total}[lane]", f"{self.total}[{best}]"
+        is_earlier = (
+            f"!({self._beats(scalar, other, this)}) && {self.place}[lane] < {self.place}[{best}]"
+        )
+        self.code.line(f"int {best} = 0;")
+        with self.code.block(f"for (int lane = 1; lane < {self.spelling.count}; lane++)"):
+            self.code.line(
+                f"if (({self._beats(scalar, this, other)}) || ({is_earlier})) {best} = lane;"
+            )
+        return f"{self.place}[{best}]"
+
+
+def accumulator(
+    fold: Fold, spelling: Spelling, code: Code, namer: CNamer, turns: int
+) -> Accumulator:
+    cls = PositionAccumulator if isinstance(fold, ArgFold) else Accumulator
+    return cls(fold, spelling, code, namer, turns)
+
+
+def _halvings(count: int) -> list[int]:
+    return [count >> k for k in range(1, count.bit_length())]

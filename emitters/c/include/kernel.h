@@ -1,0 +1,32 @@
+/* What generated kernels and host programs are written with. */
+#pragma once
+#include "base.h"
+
+/* Inlining a kernel into each of its launches would only cost compile time. */
+#define RC_KERNEL static __attribute__((noinline)) void
+
+#define RC_MIN(a, b) ((a) < (b) ? (a) : (b))
+
+/* The elements of a vector's initialiser: `value` for each `lane`, counting from `first`. */
+#define RC_LANES_1(first, value) ({ const int lane = first; value; })
+#define RC_LANES_2(first, value) RC_LANES_1(first, value), RC_LANES_1(first + 1, value)
+#define RC_LANES_4(first, value) RC_LANES_2(first, value), RC_LANES_2(first + 2, value)
+#define RC_LANES_8(first, value) RC_LANES_4(first, value), RC_LANES_4(first + 4, value)
+#define RC_LANES_16(first, value) RC_LANES_8(first, value), RC_LANES_8(first + 8, value)
+#define RC_LANES_32(first, value) RC_LANES_16(first, value), RC_LANES_16(first + 16, value)
+#define RC_LANES_64(first, value) RC_LANES_32(first, value), RC_LANES_32(first + 32, value)
+
+#define RC_EACH_LANE(count) _Pragma("GCC unroll 16") for (int lane = 0; lane < (count); lane++)
+
+/* The data of a NumPy array, from the address of its object. NumPy's ABI puts the pointer
+   right after Python's object header. */
+#define RC_DATA(object, header_bytes) (*(void **)((char *)(object) + (header_bytes)))
+
+#define RC_RUN(kernel, items, ...) \
+    do { const void *arguments[] = {__VA_ARGS__}; kernel(arguments, 0, items); } while (0)
+
+#define RC_RUN_PARALLEL(runtime, kernel, items, grain, ...) \
+    do {                                                    \
+        const void *arguments[] = {__VA_ARGS__};            \
+        (runtime)->parallel(kernel, arguments, items, grain); \
+    } while (0)

@@ -1,0 +1,44 @@
+"""Keeps a costly value that several loops over one row need, such as softmax's exponentials."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+
+from refcomp.schedule.fusion import operation_cost
+from refcomp.schedule.loops import Apply, Expr, Fold, Loop, Statement, Store, statements, walk
+
+_MAX_ROW_BYTES = 256 * 1024  # on the stack, and within the L2 cache
+_WORTH_KEEPING = 8  # in additions: more than a store and a load in cache
+
+
+def results(loop: Loop) -> list[Expr]:
+    """What the loop is run for."""
+    stored = [x for item in statements(loop.body) if isinstance(item, Store) for x in item.inputs]
+    return [*stored, *(fold.operand for fold in loop.folds)]
+
+
+def computed_in(loop: Loop) -> list[Expr]:
+    inner = (item.folds if isinstance(item, Loop) else [item] for item in loop.body)
+    return [expr for group in inner for expr in group if isinstance(expr, Expr)]
+
+
+def worth_keeping(loop: Loop, later: Sequence[Statement], known: Collection[Expr]) -> list[Expr]:
+    """The last values that `loop` has in common with later loops, where those are costly."""
+    own = set(computed_in(loop)).intersection(walk(results(loop), known))
+    wanted: dict[Expr, None] = {}
+    for other in later:
+        if isinstance(other, Loop) and other.axis == loop.axis:
+            roots = results(other)
+            inputs = (x for expr in walk(roots, {*own, *known}) for x in expr.inputs)
+            wanted.update(dict.fromkeys(x for x in [*roots, *inputs] if x in own))
+    kept = [
+        expr for expr in wanted if sum(map(_cost, own.intersection(walk([expr])))) >= _WORTH_KEEPING
+    ]
+    size = loop.axis.extent * sum(expr.dtype.itemsize for expr in kept)
+    return kept if size <= _MAX_ROW_BYTES else []
+
+
+def _cost(expr: Expr) -> int:
+    if isinstance(expr, Fold):
+        return _WORTH_KEEPING
+    return operation_cost(expr.op) if isinstance(expr, Apply) else 0

@@ -1,0 +1,35 @@
+"""The CPU, as the schedule sees it. Nothing here depends on the number of threads, so neither do results."""
+
+from __future__ import annotations
+
+from refcomp.ir.layout import Layout
+from refcomp.ir.types import FLOAT32, FLOAT64, DType
+from refcomp.schedule.target import Target
+
+_SMALL_PRODUCT = 1024  # multiply-adds; below this, a call to BLAS costs more than the work
+
+
+def is_blas_product(dtype: DType, m: int, n: int, k: int) -> bool:
+    """Dot products, and products over a few coordinates, are better fused with their neighbours."""
+    is_thin = m == n == 1 or max(k, min(m, n)) <= 4
+    return dtype in (FLOAT32, FLOAT64) and m * n * k >= _SMALL_PRODUCT and not is_thin
+
+
+def is_blas_matrix(layout: Layout) -> bool:
+    (rows, columns), (down, across) = layout.shape[-2:], layout.strides[-2:]
+    by_rows = (across == 1 or columns == 1) and (down >= columns or rows == 1)
+    by_columns = (down == 1 or rows == 1) and (across >= rows or columns == 1)
+    return by_rows or by_columns
+
+
+CPU = Target(
+    parallel_pieces=32,
+    serial_elements=65_536,  # about 30 µs, which is what waking a thread costs
+    row_piece=8192,
+    column_piece=16,  # each row of a piece is a stream for the prefetcher
+    unrolled_length=16,
+    is_library_product=is_blas_product,
+    is_product_operand=is_blas_matrix,
+    product_converts=False,
+    is_atomic=lambda combine, dtype: False,
+)
