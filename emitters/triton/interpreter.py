@@ -20,6 +20,7 @@ import triton
 import triton.language as tl
 from triton.runtime import interpreter
 
+from emitters.triton.interpreter_combining import speed_up_combining
 from emitters.triton.interpreter_numerics import LIBDEVICE, correct_builder
 from emitters.triton.machines import Launcher
 from emitters.triton.source import KernelSource, define, parameter_format
@@ -116,6 +117,7 @@ def _interpreting() -> Iterator[None]:
         patches.set_attr(tl.tensor, "__index__", lambda self: int(self.handle.data.item()))
         patches.set_attr(tl, "range", _loop)
         correct_builder(patches)
+        speed_up_combining(patches)
         with np.errstate(all="ignore"), warnings.catch_warnings():
             warnings.simplefilter("ignore")
             yield

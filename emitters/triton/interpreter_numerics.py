@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable
@@ -141,3 +142,7 @@ def correct_builder(patches: Any) -> None:
         corrections[name] = functools.partial(_in_float32, getattr(builder, name))
     for name, correction in corrections.items():
         patches.set_attr(builder, name, correction)
+    # Integers wrap, and looking for overflow only to ignore it is slow.
+    patches.set_attr(
+        builder, "options", dataclasses.replace(builder.options, sanitize_overflow=False)
+    )

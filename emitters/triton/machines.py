@@ -7,14 +7,9 @@ from collections.abc import Sequence
 from typing import Protocol
 
 from emitters.triton.source import KernelSource, find_triton, interpreter_is_chosen
+from refcomp.runtime import executor
 
-__all__ = ["Block", "KernelSource", "Launcher", "Machine", "current"]
-
-
-class Block(Protocol):
-    """Memory aligned to 256 bytes. It may be dropped once the last launch on it has been made."""
-
-    pointer: int
+__all__ = ["KernelSource", "Launcher", "Machine", "current"]
 
 
 class Launcher(Protocol):
@@ -24,18 +19,10 @@ class Launcher(Protocol):
         """Queue a grid of `programs`, which may be 0. Any thread may call this."""
 
 
-class Machine(Protocol):
+class Machine(executor.Machine, Protocol):
     interpreted: bool
 
     def load(self, kernels: Sequence[KernelSource]) -> list[Launcher]: ...
-
-    def allocate(self, nbytes: int) -> Block: ...
-
-    def copy_in(self, pointer: int, host_address: int, nbytes: int) -> None:
-        """Copy from the host, after the launches so far, and wait for the copy."""
-
-    def copy_out(self, host_address: int, pointer: int, nbytes: int) -> None:
-        """Copy to the host, after the launches so far, and wait for the copy."""
 
 
 def current() -> Machine:

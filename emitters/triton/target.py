@@ -1,0 +1,42 @@
+"""What the schedule needs to know about a GPU."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from refcomp.ir.layout import Layout
+from refcomp.ir.types import DType, is_float
+from refcomp.schedule.target import Target
+
+# tl.dot pads every size to 16. Below half of that, a sum of products wastes less, and it fuses.
+_LEAST_PRODUCT_SIZE = 8
+# A product with one tile of results runs on one multiprocessor, where a long sum is split.
+_ONE_TILE, _LONG_SUM = 32 * 32, 16384
+
+
+def is_library_product(dtype: DType, m: int, n: int, k: int) -> bool:
+    is_one_long_sum = m * n <= _ONE_TILE and k >= _LONG_SUM
+    return is_float(dtype) and min(m, n, k) >= _LEAST_PRODUCT_SIZE and not is_one_long_sum
+
+
+def is_product_operand(layout: Layout) -> bool:
+    """The kernel takes any strides, but it reads an operand many times, so they had better be 1."""
+    return 1 in layout.strides[-2:]
+
+
+def is_atomic(combine: np.ufunc, dtype: DType) -> bool:
+    """Words can be exchanged atomically, and the prelude builds any update from that."""
+    return dtype.itemsize >= 4
+
+
+TARGET = Target(
+    parallel_pieces=256,
+    serial_elements=16384,
+    row_piece=8192,
+    column_piece=128,
+    unrolled_length=4,
+    is_library_product=is_library_product,
+    is_product_operand=is_product_operand,
+    product_converts=True,
+    is_atomic=is_atomic,
+)

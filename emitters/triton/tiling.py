@@ -1,0 +1,158 @@
+"""Chooses how much of each axis a program takes at once.
+
+Every axis, of the grid or of a loop, has a block: a power of two. Where that exceeds 1, the axis
+is a dimension of the kernel's tensors. A tile is the blocks of the axes around one statement.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass
+
+from refcomp.schedule.loops import Expr, Kernel, Load, Loop, Statement, Store, statements, symbols
+from refcomp.shapes.affine import Quotient, Remainder, Size, Symbol, terms
+
+Nest = tuple[Symbol, ...]
+
+_WARP_SIZE = 32
+# Elements in a tile: where the grid alone fills it, and where a loop takes several turns.
+_GRID_TILE = 1024
+_LOOP_TILE = 4096
+# A loop is taken whole if its tile has at most this many elements, and this many bytes loaded.
+_WHOLE_TILE, _WHOLE_TILE_BYTES = 16384, 128 * 1024
+# A run of memory of this many elements is read at full speed.
+_COALESCED_RUN = 32
+# Elements for each thread: in a kernel without loops, and in one with.
+_GRID_LANES, _LOOP_LANES = 8, 16
+_MOST_WARPS = 16
+# Two programs for each of an H100's multiprocessors. Tiles shrink to get them, down to a point.
+_ENOUGH_PROGRAMS, _SMALL_TILE = 264, 256
+# An access that is reused more often than this comes from the cache, whatever its stride.
+_CACHED_REUSE = 8
+# A block stops growing where the lanes beyond the end of its axis would exceed this share.
+_MOST_PADDING = 0.2
+
+
+@dataclass(frozen=True)
+class Tiling:
+    blocks: dict[Symbol, int]
+    dimensions: dict[Symbol, int]  # of the axes with blocks above 1. Sibling loops may share one.
+    streamed: Nest  # the axes along which memory is read and written, the busiest first
+    warps: int
+
+    @property
+    def rank(self) -> int:
+        return max(self.dimensions.values(), default=-1) + 1
+
+    def count(self, axis: Symbol) -> int:
+        """How many blocks cover the axis."""
+        return -(-axis.extent // self.blocks[axis])
+
+    def is_ragged(self, axis: Symbol) -> bool:
+        return axis.extent % self.blocks[axis] != 0
+
+    def shape(self, axes: Collection[Symbol]) -> list[int]:
+        """Of a value that depends on `axes`: a scalar if none has a dimension."""
+        sizes = {self.dimensions[a]: self.blocks[a] for a in axes if a in self.dimensions}
+        return [sizes.get(dimension, 1) for dimension in range(self.rank)] if sizes else []
+
+
+def choose_tiling(kernel: Kernel) -> Tiling:
+    everything = list(statements(kernel.body))
+    nests = list(_nests(kernel.grid, kernel.body))
+    ordered = {item.axis for item in everything if isinstance(item, Loop) and item.ordered}
+    streamed = _streamed_axes(everything, max(_trips(nest) for nest in nests))
+    innermost_first = (axis for nest in nests for axis in reversed(nest))
+    axes = list(dict.fromkeys([*streamed, *innermost_first]))
+    free = [axis for axis in axes if axis not in ordered]
+
+    sizes = _Sizes(dict.fromkeys(axes, 1), nests)
+    for axis in free:
+        if axis in streamed:
+            sizes.grow(axis, _LOOP_TILE, _COALESCED_RUN)
+    for axis in free:
+        if axis not in kernel.grid and not sizes.take_whole(axis, _whole_tile(axis, everything)):
+            sizes.grow(axis, min(_LOOP_TILE, _whole_tile(axis, everything)))
+    for axis in free:
+        if axis in kernel.grid:
+            programs = math.prod(-(-a.extent // sizes.blocks[a]) for a in kernel.grid)
+            spread = sizes.tile(axis) * programs // _ENOUGH_PROGRAMS
+            sizes.grow(axis, min(_GRID_TILE, max(_SMALL_TILE, spread)))
+
+    tile = max(map(sizes.tile, axes), default=1)
+    lanes = _GRID_LANES if nests == [kernel.grid] else _LOOP_LANES
+    warps = max(tile // (lanes * _WARP_SIZE), min(tile, _SMALL_TILE) // (2 * _WARP_SIZE), 1)
+    blocked = [axis for axis in axes if sizes.blocks[axis] > 1]
+    return Tiling(sizes.blocks, _dimensions(blocked, nests), streamed, min(warps, _MOST_WARPS))
+
+
+@dataclass
+class _Sizes:
+    blocks: dict[Symbol, int]
+    nests: list[Nest]
+
+    def tile(self, axis: Symbol) -> int:
+        """The largest that the axis is part of."""
+        return max(math.prod(self.blocks[a] for a in nest) for nest in self.nests if axis in nest)
+
+    def grow(self, axis: Symbol, most_tile: int, most_block: float = math.inf) -> None:
+        while self.blocks[axis] < min(axis.extent, most_block) and 2 * self.tile(axis) <= most_tile:
+            doubled = 2 * self.blocks[axis]
+            is_wasteful = -axis.extent % doubled > _MOST_PADDING * axis.extent
+            if is_wasteful and doubled > _COALESCED_RUN and self.tile(axis) >= _SMALL_TILE:
+                return
+            self.blocks[axis] = doubled
+
+    def take_whole(self, axis: Symbol, most_tile: int) -> bool:
+        whole = 1 << (axis.extent - 1).bit_length()
+        if fits := self.tile(axis) // self.blocks[axis] * whole <= most_tile:
+            self.blocks[axis] = whole
+        return fits
+
+
+def _nests(around: Nest, body: Iterable[Statement]) -> Iterator[Nest]:
+    """The axes around each innermost body."""
+    loops = [item for item in body if isinstance(item, Loop)]
+    if not loops:
+        yield around
+    for loop in loops:
+        yield from _nests((*around, loop.axis), loop.body)
+
+
+def _trips(axes: Iterable[Symbol]) -> int:
+    return math.prod(axis.extent for axis in axes)
+
+
+def _streamed_axes(everything: Iterable[Statement], work: int) -> Nest:
+    traffic: Counter[Symbol] = Counter()
+    for access in everything:
+        if isinstance(access, Load | Store) and (axis := _fastest_axis(access.index)):
+            if (elements := _trips(symbols(access.index))) * _CACHED_REUSE >= work:
+                traffic[axis] += elements * access.buffer.dtype.itemsize
+    return tuple(axis for axis, _ in traffic.most_common())
+
+
+def _fastest_axis(index: Size) -> Symbol | None:
+    atom, _ = min(terms(index), key=lambda term: abs(term[1]), default=(None, 0))
+    if isinstance(atom, Quotient | Remainder):
+        return _fastest_axis(atom.dividend)
+    return atom if isinstance(atom, Symbol) else None
+
+
+def _whole_tile(axis: Symbol, everything: Iterable[Statement]) -> int:
+    """The largest tile whose values along the axis fit in registers."""
+    along = {item for item in everything if isinstance(item, Expr) and axis in item.free}
+    widest = max((expr.dtype.itemsize for expr in along), default=1)
+    loaded = sum(expr.dtype.itemsize for expr in along if isinstance(expr, Load))
+    return min(_WHOLE_TILE, _WHOLE_TILE_BYTES // (widest + loaded))
+
+
+def _dimensions(axes: Iterable[Symbol], nests: Collection[Nest]) -> dict[Symbol, int]:
+    """Distinct within each nest. The first axis gets the last, which threads run along."""
+    from_last: dict[Symbol, int] = {}
+    for axis in axes:
+        taken = {from_last.get(other) for nest in nests if axis in nest for other in nest}
+        from_last[axis] = min(set(range(len(taken) + 1)) - taken)
+    return {axis: max(from_last.values()) - place for axis, place in from_last.items()}
