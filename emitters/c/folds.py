@@ -16,7 +16,7 @@ BLOCK_TURNS = 16
 
 
 class Accumulator:
-    """`spelling` is for vectors either if each lane has its own result, or if lanes share the axis."""
+    """`spelling` is for vectors if each lane has its own result, or if lanes share the axis."""
 
     def __init__(
         self, fold: Fold, spelling: Spelling, code: Code, namer: CNamer, turns: int
@@ -74,9 +74,8 @@ class PositionAccumulator(Accumulator):
         is_short = fold.axes[0].extent < 2**31 and self.dtype.itemsize < 8
         self.position_dtype = INT32 if is_short else INT64
         self.place = namer.fresh("place")
-        code.line(
-            f"{spelling.type(self.position_dtype)} {self.place} = {spelling.splat('0', self.position_dtype)};"
-        )
+        zero = spelling.splat("0", self.position_dtype)
+        code.line(f"{spelling.type(self.position_dtype)} {self.place} = {zero};")
 
     def begin_block(self) -> None:
         pass

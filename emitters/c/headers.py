@@ -36,7 +36,7 @@ _FAMILIES = (
         has_scalars=False,
     ),
     _Family("boolean", _SIGNED, others="from_bool to_bool", has_scalars=False),
-    _Family("integer", _INTEGERS, unary="bitwise_count", binary="maximum minimum power gcd"),
+    _Family("integer", _INTEGERS, binary="maximum minimum power gcd"),
     _Family(
         "floating",
         _FLOATS,
@@ -63,7 +63,6 @@ _FAMILIES = (
     _Family("power", _FLOATS, binary="power", needs=("floating",)),
     _Family("ldexp", _FLOATS, others="ldexp"),
     _Family("half", _HALVES, others="widen narrow"),
-    _Family("round_to_odd", ("f64",), others="narrow_odd"),
 )
 
 _FAMILY_OF = {

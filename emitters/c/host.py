@@ -109,7 +109,8 @@ def _product(step: Product, names: dict[Buffer, str]) -> str:
     table = f"(const i64[]){{{', '.join(map(str, rows))}}}" if rows else "0"
     sizes = f"{step.c.buffer.dtype.itemsize}, {m}, {n}, {k}"
     result = f"{names[step.c.buffer]}, {c.strides[-2]}"
-    return f"runtime->matmul({sizes}, {matrix(step.a)}, {matrix(step.b)}, {result}, {len(batch)}, {table});"
+    arguments = [sizes, matrix(step.a), matrix(step.b), result, str(len(batch)), table]
+    return f"runtime->matmul({', '.join(arguments)});"
 
 
 def _stop(step: Stop, position: int, names: dict[Buffer, str], code: Code) -> None:

@@ -87,7 +87,10 @@ class KernelWriter:
         return WrittenKernel(str(code), items, self.choice.cost)
 
     def _grid(self) -> int:
-        """An item is a stretch of one axis, the vectorised or else the last, at one point of the others."""
+        """Loop over the items, and say how many there are.
+
+        An item is a stretch of one axis, the vectorised or else the last, at one point of the rest.
+        """
         grid, lanes, code = self.kernel.grid, self.choice.grid, self.code
         looped, step = (lanes.axis, lanes.count) if lanes else (grid[-1], 1)
         cost = max(self.choice.cost / math.prod(axis.extent for axis in grid), 0.01)
@@ -233,9 +236,8 @@ class KernelWriter:
             running.dtype.type(-0.0) if is_float_sum else identity(running.combine, running.dtype)
         )
         spelling, state = self._spelling(running), self.namer.fresh("so_far")
-        self.code.line(
-            f"{spelling.type(running.dtype)} {state} = {spelling.splat(literal(start), running.dtype)};"
-        )
+        first = spelling.splat(literal(start), running.dtype)
+        self.code.line(f"{spelling.type(running.dtype)} {state} = {first};")
         self.scope.states[running] = state
 
     def _spelling(self, expr: Expr) -> Spelling:
@@ -269,10 +271,8 @@ class KernelWriter:
                 values = [self._value(operand, spelling) for operand in operands]
                 self._declare(expr, spelling.apply(op, [x.dtype for x in operands], values))
             case Running(combine, operand):
-                state = self.scope.states[expr]
-                self.code.line(
-                    f"{state} = {spelling.ufunc(combine, expr.dtype, state, self._value(operand, spelling))};"
-                )
+                state, value = self.scope.states[expr], self._value(operand, spelling)
+                self.code.line(f"{state} = {spelling.ufunc(combine, expr.dtype, state, value)};")
                 self._declare(expr, state)
 
     def _index(self, index: Size, by_lane: bool = False) -> str:

@@ -1,4 +1,4 @@
-"""The CPU, as the schedule sees it. Nothing here depends on the number of threads, so neither do results."""
+"""The CPU, as the schedule sees it. The thread count has no say here, and so none in results."""
 
 from __future__ import annotations
 

@@ -49,7 +49,7 @@ class Choice:
 def stride(index: Size, axis: Symbol) -> int | None:
     """How far `index` moves for one step of `axis`; None if that is not a constant."""
     step = dict(terms(index)).get(axis, 0)
-    return None if axis in symbols(index - Affine.of(axis) * step) else step  # type: ignore[operator]
+    return None if axis in symbols(index - Affine.of(axis) * step) else step
 
 
 def choose(kernel: Kernel, vector_bytes: int) -> Choice:

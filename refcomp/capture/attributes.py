@@ -74,7 +74,7 @@ def _wrapped(tracer: Tracer, value: Any) -> Any:
 
 
 def _is_python(attribute: Any) -> bool:
-    kinds = types.FunctionType | property | classmethod | staticmethod | Transparent
+    kinds = (types.FunctionType, property, classmethod, staticmethod, Transparent)
     return isinstance(attribute, kinds) and getattr(attribute, "__module__", "") != "collections"
 
 
@@ -202,7 +202,7 @@ def call_special(
         return name == "__eq__" if tracer.outside.same(instance, args[0]) else NotImplemented
     if found is MISSING:
         if name == "__bool__":
-            return lookup(cls, "__len__") is MISSING or len(instance) > 0  # type: ignore[arg-type]
+            return lookup(cls, "__len__") is MISSING or len(instance) > 0
         if name == "__iter__" and lookup(cls, "__getitem__") is not MISSING:
             return _by_position(instance)
         if name == "__contains__":

@@ -40,7 +40,8 @@ from refcomp.numpy_api.traced import Traced, concrete
 if TYPE_CHECKING:
     from refcomp.capture.tracer import Tracer
 
-Args, Kwargs = tuple[Any, ...], dict[str, Any]
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
 
 # These touch nothing but their arguments, and those only through Python's protocols.
 _PURE_NAMES = """abs all any ascii bin bool chr complex dict divmod enumerate filter format
@@ -159,10 +160,10 @@ def _construct(tracer: Tracer, cls: type, args: Args, kwargs: Kwargs) -> Any:
     if cls is types.SimpleNamespace:
         instance._fields.update(*args, **kwargs)
         return instance
-    is_plain = cls.__new__ is object.__new__ and type(cls).__call__ is type.__call__  # type: ignore[comparison-overlap]
+    is_plain = cls.__new__ is object.__new__ and type(cls).__call__ is type.__call__
     if not is_plain or hasattr(cls, "__del__") or inspect.isabstract(cls):
         raise _cannot_call(cls)
-    if cls.__init__ is not object.__init__:  # type: ignore[misc]
+    if cls.__init__ is not object.__init__:
         attributes.call_special(tracer, instance, "__init__", *args, **kwargs)
     elif args or kwargs:
         raise TypeError(f"{cls.__name__}() takes no arguments")

@@ -103,7 +103,7 @@ class Function(StandIn):
     """A Python function from outside."""
 
     __slots__ = ("_real", "_source")
-    _real: types.FunctionType
+    _real: Any
     _source: Source
 
     def __init__(self, tracer: Tracer, real: types.FunctionType, source: Source) -> None:
@@ -142,12 +142,12 @@ class Instance(StandIn):
 
     def _not_an_array(self) -> RefcompError:
         return RefcompError(
-            f"{self._source or 'This'} is a {self._class.__name__}, which cannot be used as an array.",
+            f"{self._source or 'This'} is a {self._class.__name__}, not an array.",
             "Convert it with np.asarray outside the compiled function.",
         )
 
     def __hash__(self) -> int:
-        if self._class.__hash__ is not object.__hash__:
+        if any("__hash__" in vars(base) for base in self._class.__mro__[:-1]):
             return int(self._tracer.call_special(self, "__hash__"))
         return id(self)
 

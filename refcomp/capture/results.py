@@ -108,7 +108,8 @@ def view_of(base: Any, steps: Steps, layout: Layout) -> Any:
 
 def row_of(array: Any, *indices: Any) -> Any:
     if isinstance(array, np.ndarray):
-        return array[(*map(int, indices), ...)]
+        key: Any = (*map(int, indices), ...)
+        return array[key]
     offset = sum(int(index) * stride for index, stride in zip(indices, array.strides))
     count = len(indices)
     return array.restride(offset, array.shape[count:], array.strides[count:], array.writeable)

@@ -88,7 +88,7 @@ def _obstacle(
 
 
 def innermost_location(frames: Iterator[tuple[types.FrameType, int]]) -> Location | None:
-    """Going outwards: the line of a rebound function, unless the interpreter's frames come first."""
+    """Going outwards: the line of a rebound function, unless the interpreter comes first."""
     for frame, line in frames:
         if isinstance(frame.f_globals, TracedGlobals):
             return Location(frame.f_code.co_filename, line, frame.f_code.co_name)

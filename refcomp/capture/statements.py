@@ -118,7 +118,8 @@ class Frame(Expressions):
             case ast.If(test, body, otherwise):
                 return self.run(body if self.apply(test, bool, self.evaluate(test)) else otherwise)
             case ast.For(target, items):
-                return self.loop(node, (self.assign(target, x) for x in self.evaluate(items)))
+                assign = functools.partial(self.assign, target)
+                return self.loop(node, map(assign, self.evaluate(items)))
             case ast.While(test):
                 return self.loop(
                     node, iter(lambda: self.apply(test, bool, self.evaluate(test)), False)

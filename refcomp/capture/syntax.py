@@ -1,7 +1,6 @@
 """Finds a function's AST, and makes sure that it is the AST of the code that is running."""
 
 from __future__ import annotations
-
 import __future__
 
 import ast
@@ -79,7 +78,7 @@ def _could_be(node: FunctionNode, code: types.CodeType) -> bool:
         (node.body.end_lineno, node.body.end_col_offset),
     )
     spans = [((a, c), (b, d)) for a, b, c, d in code.co_positions() if c or d]
-    inside = [span for span in spans if start <= span[0] and span[1] <= end]  # type: ignore[operator]
+    inside = [span for span in spans if start <= span[0] and span[1] <= end]
     whole = ((node.lineno, node.col_offset), (node.end_lineno, node.end_col_offset))
     return bool(inside) and all(span in inside or span == whole for span in spans)
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -32,8 +31,7 @@ class Op:
         raise NotImplementedError
 
     def spell(self, *operands: str) -> str:
-        fields = dataclasses.fields(self) if dataclasses.is_dataclass(self) else ()
-        parameters = [f"{field.name}={getattr(self, field.name)}" for field in fields]
+        parameters = [f"{name}={value}" for name, value in vars(self).items()]
         return f"{self.name}({', '.join([*operands, *parameters])})"
 
 

@@ -50,7 +50,7 @@ class Slice(Step):
         return tuple(map(slice, self.starts, [s if s >= 0 else None for s in stops], self.steps))
 
     def apply(self, parent: Array) -> Array:
-        return parent[(*self.slices, ...)]
+        return parent[self.slices] if self.shape else parent[...]
 
     def parent_index(self, index: Index, parent_shape: tuple[int, ...]) -> Index:
         return tuple(i * step + start for i, start, step in zip(index, self.starts, self.steps))
@@ -62,7 +62,8 @@ class Slice(Step):
 
     def __str__(self) -> str:
         def show(s: slice) -> str:
-            return f"{s.start}:{'' if s.stop is None else s.stop}" + f":{s.step}" * (s.step != 1)
+            stop, step = "" if s.stop is None else s.stop, "" if s.step == 1 else f":{s.step}"
+            return f"{s.start}:{stop}{step}"
 
         return f"[{', '.join(map(show, self.slices))}]"
 

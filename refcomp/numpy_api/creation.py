@@ -38,7 +38,7 @@ def _checked_shape(shape: Any) -> tuple[int, ...]:
     shape = concrete(shape)
     if shape is None:
         raise TypeError("Use () not None as shape arguments")
-    return np.empty(shape, "V0").shape
+    return tuple(np.empty(shape, "V0").shape)
 
 
 def _fill(recorder: Recorder, shape: tuple[int, ...], like: Any, value: Any) -> Traced:

@@ -1,4 +1,4 @@
-"""Decides how a call to NumPy is handled: in Python, by a lowering, as a constant, or not at all."""
+"""Decides how a call to NumPy is handled: in Python, by a lowering, as a constant, or never."""
 
 from __future__ import annotations
 

@@ -334,12 +334,12 @@ def at(recorder: Recorder, ufunc: np.ufunc, a: Traced, indices: Any, b: Any = No
             "Use the .at of add, subtract, multiply, maximum, minimum or a bitwise ufunc.",
         )
     values = as_array(recorder, b)
-    loop = loop_dtypes(ufunc, [a, values])
-    is_exact = loop[0] == a.dtype or (a.dtype.kind in "iu" and ufunc.identity is not None)
-    if not is_exact and not (is_float(a.dtype) or (ufunc is np.subtract and loop[0].kind in "iu")):
-        raise _mixed_at(ufunc, a, values)
-    if a.dtype.kind in "iu" and loop[0].kind not in "iu":
-        raise _mixed_at(ufunc, a, values)
+    if not _converts_first(ufunc, a, values):
+        raise RefcompError(
+            f"np.{ufunc.__name__}.at is not supported with {values.dtype} values and a {a.dtype} "
+            "target.",
+            "Convert the values with astype first.",
+        )
     term = values.converted(a.dtype)
     ufunc, term = (np.add, -term) if ufunc is np.subtract else (ufunc, term)
     items = _spelled_out(a, _parse(a, indices))
@@ -351,11 +351,14 @@ def at(recorder: Recorder, ufunc: np.ufunc, a: Traced, indices: Any, b: Any = No
     advanced.view.write(advanced.in_gather_order(term), *advanced.indices, combine=ufunc)
 
 
-def _mixed_at(ufunc: np.ufunc, a: Traced, values: Traced) -> RefcompError:
-    return RefcompError(
-        f"np.{ufunc.__name__}.at is not supported with {values.dtype} values and a {a.dtype} target.",
-        "Convert the values with astype first.",
-    )
+def _converts_first(ufunc: np.ufunc, a: Traced, values: Traced) -> bool:
+    """Whether the values can take the target's dtype up front. NumPy converts after each step."""
+    loop = loop_dtypes(ufunc, [a, values])[0]
+    if loop == a.dtype or is_float(a.dtype):
+        return True
+    if a.dtype == BOOL:
+        return ufunc is np.add and values.is_known() and bool(np.all(values.concrete() >= 0))
+    return loop.kind in "iu" and ufunc not in (np.maximum, np.minimum)  # the others wrap alike
 
 
 @lowers(np.take, np.ndarray.take)

@@ -1,4 +1,4 @@
-"""Joining arrays, which is a new array and a write for each piece, and splitting them into views."""
+"""Joining arrays, which is a write for each piece, and splitting them into views."""
 
 from __future__ import annotations
 
@@ -23,10 +23,10 @@ from refcomp.numpy_api.traced import (
     new,
     probe,
 )
-from refcomp.numpy_api.views import reshaped, transposed
+from refcomp.numpy_api.views import reshaped
 
 
-def _arrays(recorder: Recorder, sequence: Any) -> list[Traced]:
+def _arrays(recorder: Recorder, sequence: Any) -> list[Any]:
     if not hasattr(sequence, "__getitem__"):
         raise TypeError("arrays to join must be passed as a sequence such as a list or a tuple")
     return [as_array(recorder, item) for item in sequence]
@@ -124,7 +124,6 @@ for _function in (np.split, np.array_split, np.vsplit, np.hsplit, np.dsplit):
 
 
 @lowers(np.unstack)
-def unstack(recorder: Recorder, x: Traced, *, axis: Any = 0) -> tuple[Any, ...]:
+def unstack(recorder: Recorder, x: Any, *, axis: Any = 0) -> tuple[Any, ...]:
     probe(np.unstack, x, axis=(axis := concrete(axis)))
-    axis %= x.ndim
-    return tuple(transposed(x, [axis, *(a for a in range(x.ndim) if a != axis)]))
+    return tuple(np.moveaxis(x, axis, 0))

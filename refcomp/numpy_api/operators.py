@@ -130,16 +130,6 @@ def __array__(self: Traced, dtype: Any = None, copy: Any = None) -> Any:
 
 
 @_method
-def __getitem__(self: Traced, key: Any) -> Any:
-    return call(self.recorder, operator.getitem, (self, key), {})
-
-
-@_method
-def __setitem__(self: Traced, key: Any, value: Any) -> None:
-    call(self.recorder, operator.setitem, (self, key, value), {})
-
-
-@_method
 def __len__(self: Traced) -> int:
     return len(self.phantom() if self.kind is Kind.ARRAY else self.miniature())
 
@@ -148,7 +138,7 @@ def __len__(self: Traced) -> int:
 def __iter__(self: Traced) -> Iterator[Any]:
     if not self.shape:
         iter(self.miniature())  # raises NumPy's TypeError
-    return (__getitem__(self, i) for i in range(self.shape[0]))
+    return (self[i] for i in range(self.shape[0]))
 
 
 @_method
@@ -223,7 +213,7 @@ def attribute(x: Traced, name: str) -> Any:
     if name == "__class__":
         return x.python_type
     if name == "item" and x.size == 1:
-        return lambda *at: to_python(x.ravel()[0] if at else x, item)
+        return lambda *at: to_python(x[(0,) * x.ndim] if at else x, item)
     if name in _PROPERTIES and x.kind is not Kind.PYTHON:
         return _PROPERTIES[name](x)
     if x.kind is not Kind.PYTHON and callable(method := getattr(np.ndarray, name, None)):
@@ -236,8 +226,10 @@ def attribute(x: Traced, name: str) -> Any:
     )
 
 
-@_method
-def __getattr__(self: Traced, name: str) -> Any:
+def _missing_attribute(self: Traced, name: str) -> Any:
     if name.startswith("__") or name in Traced.__slots__:  # NumPy is looking for a protocol
         raise AttributeError(name)
     return attribute(self, name)
+
+
+_define("__getattr__", _missing_attribute)

@@ -6,12 +6,14 @@ Python raises where NumPy gives infinity or NaN, so these add run-time checks.
 from __future__ import annotations
 
 import math
+import operator
 from typing import Any
 
 import numpy as np
 
 from refcomp.errors import RefcompError
 from refcomp.ir.types import FLOAT64, Kind
+from refcomp.numpy_api.dispatch import on_host
 from refcomp.numpy_api.traced import HostScalar, Traced, new
 
 _NEVER_RAISE = [np.add, np.subtract, np.multiply, np.negative, np.positive, np.absolute]
@@ -22,7 +24,11 @@ _CAN_OVERFLOW = [np.exp, np.expm1, np.sinh, np.cosh]
 
 
 def operate(ufunc: np.ufunc, *operands: Traced) -> Traced:
-    is_square = ufunc is np.power and isinstance(operands[1], HostScalar) and operands[1] == 2
+    is_square = (
+        ufunc is np.power
+        and isinstance(operands[1], HostScalar)
+        and on_host(operator.eq, operands[1], 2)
+    )
     is_float = any(x.dtype == FLOAT64 for x in operands)
     if not is_float or not (is_square or ufunc in (np.divide, *_NEVER_RAISE, *_COMPARISONS)):
         raise _unsupported(f"Python's {ufunc.__name__}")

@@ -31,7 +31,7 @@ from refcomp.numpy_api.traced import (
 )
 
 _ABSENT: Any = object()
-_ON_BOOLEANS = {
+_ON_BOOLEANS: dict[np.ufunc, np.ufunc] = {
     np.logical_and: np.bitwise_and,
     np.logical_or: np.bitwise_or,
     np.logical_xor: np.bitwise_xor,
@@ -270,6 +270,7 @@ def _cumulative(
     return accumulate(recorder, ufunc, x, axis, dtype, out)
 
 
+_parameter: Any
 for _family, _parameter, _name in (
     (_spread, np.var, "var"),
     (_spread, np.std, "std"),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -60,7 +61,7 @@ class Storage:
 
 
 class Traced:
-    """An array or a scalar whose contents are not known yet. `operators` gives it NumPy's methods."""
+    """An array or a scalar whose contents are not known. `operators` gives it NumPy's methods."""
 
     __slots__ = ("_value", "dtype", "is_view", "kind", "layout", "recorder", "steps", "storage")
 
@@ -97,6 +98,12 @@ class Traced:
         if self.kind is Kind.ARRAY:
             return np.ndarray
         return self.dtype.type if self.kind is Kind.SCALAR else type(self.dtype.type(0).item())
+
+    def __getitem__(self, key: Any) -> Any:
+        return lowerings[operator.getitem](self.recorder, self, key)
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        lowerings[operator.setitem](self.recorder, self, key, value)
 
     def suggest_name(self, name: str) -> None:
         self._value.name = self._value.name or name

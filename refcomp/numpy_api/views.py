@@ -63,6 +63,8 @@ def _at_least(function: Function, recorder: Recorder, *arrays: Any) -> Any:
     return results[0] if len(results) == 1 else results
 
 
+_lowering: Function
+_functions: list[Any]
 for _lowering, _functions in (
     (_permute, [np.transpose, np.swapaxes, np.moveaxis, np.rollaxis, np.matrix_transpose]),
     (_permute, [np.ndarray.transpose, np.ndarray.swapaxes]),

@@ -80,7 +80,7 @@ def decompose(graph: Graph, is_library_product: Callable[[DType, int, int, int],
                 new = convert(terms[0].emit(node.op, terms[0].astype(INT32)), node.result.dtype)
             case ops.Scatter(_, np.ufunc()):
                 new = _combining_scatter(node, terms)
-        return new and new.value
+        return new.value if new else None
 
     return rewrite(graph, rule)
 

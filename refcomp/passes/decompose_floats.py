@@ -22,7 +22,7 @@ def _with_sign_of(magnitude: Any, x: Term) -> Term:
 
 
 def _divmod(a: Term, b: Term) -> tuple[Term, Term]:
-    """The remainder takes the sign of the divisor, and the quotient is snapped to a whole number."""
+    """The remainder has the sign of the divisor. The quotient is snapped to a whole number."""
     left = a.call(np.fmod, a, b)
     crosses = left.differs(0) & ((b < 0) ^ (left < 0))
     remainder = left.equals(0).select(_with_sign_of(0, b), crosses.select(left + b, left))

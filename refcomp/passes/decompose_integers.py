@@ -30,7 +30,7 @@ def _same(x: Term) -> Term:
 
 
 def _magnitude_quotient(a: Term, b: Term) -> Term:
-    """`|a| // |b|`, unsigned so that the least integer has a magnitude. A zero divisor counts as 1."""
+    """`|a| // |b|`, unsigned so that the least integer has a magnitude. A zero `b` counts as 1."""
     divisor = _unsigned(_absolute(b.equals(0).select(1, b)))
     return divisor.call(np.floor_divide, _unsigned(_absolute(a)), divisor).astype(a.dtype)
 

@@ -16,4 +16,4 @@ def host_allocator(dtype: DType, layout: Layout) -> Callable[[], Array]:
     if layout.is_dense():
         return functools.partial(np.empty, layout.shape, dtype)
     strides = tuple(stride * dtype.itemsize for stride in layout.strides)
-    return functools.partial(np.ndarray, layout.shape, dtype, strides=strides)
+    return lambda: np.ndarray(layout.shape, dtype, strides=strides)

@@ -135,7 +135,7 @@ class Compiled(Transparent, Generic[P, R]):
         for part in getattr(self, "__qualname__", "<unnamed>").split("."):
             found = getattr(found, part, None)
         if found is self:
-            return self.__qualname__  # type: ignore[attr-defined]
+            return self.__qualname__
         return Compiled, (self.__wrapped__, self._backend, self._options)
 
     def __repr__(self) -> str:
@@ -151,7 +151,7 @@ class BoundCompiled(Transparent):
         self.__func__, self.__self__ = function, instance
 
     @property
-    def __wrapped__(self) -> Any:  # type: ignore[override]
+    def __wrapped__(self) -> Any:
         return types.MethodType(self.__func__.__wrapped__, self.__self__)
 
     @property
@@ -182,7 +182,7 @@ def _refusals(function: Any) -> Iterator[None]:
 
 
 @overload
-def compile(fn: Callable[P, R], /, **options: Any) -> Compiled[P, R]: ...
+def compile(fn: Callable[P, R], **options: Any) -> Compiled[P, R]: ...
 @overload
 def compile(**options: Any) -> Callable[[Callable[P, R]], Compiled[P, R]]: ...
 def compile(

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from refcomp.emitter import KernelText
 
+_SECTION = "<details open><summary>{}</summary><pre>{}</pre></details>"
 _PAGE = """<!doctype html>
 <meta charset="utf-8">
 <title>{title}</title>
@@ -45,7 +46,7 @@ class Explanation:
 
     def save_html(self, path: str | os.PathLike[str]) -> None:
         sections = "\n".join(
-            f"<details open><summary>{html.escape(name)}</summary><pre>{html.escape(text)}</pre></details>"
+            _SECTION.format(html.escape(name), html.escape(text))
             for name, text in self._sections().items()
         )
         page = _PAGE.format(title=html.escape(self._title()), sections=sections)

@@ -40,9 +40,10 @@ def _replace(
 
 def _indices(stores: Sequence[Store]) -> Iterator[Size]:
     """Every address and position, and every dividend inside one."""
-    for access in [*stores, *(expr for expr in needed_by(stores) if isinstance(expr, Indexed))]:
-        yield access.index
-        yield from (a.dividend for a in atoms(access.index) if isinstance(a, Quotient | Remainder))
+    indexed = [expr.index for expr in needed_by(stores) if isinstance(expr, Indexed)]
+    for index in [*(store.index for store in stores), *indexed]:
+        yield index
+        yield from (a.dividend for a in atoms(index) if isinstance(a, Quotient | Remainder))
 
 
 def loop_lists(stores: Sequence[Store]) -> list[Axes]:

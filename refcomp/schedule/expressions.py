@@ -72,7 +72,7 @@ class Expressions:
         )
 
     def _index_arithmetic(self, op: ops.Pointwise, operands: Sequence[Expr]) -> Size | None:
-        """Sums and multiples of positions are positions, which keeps `a[np.arange(n) + 1]` affine."""
+        """Sums and multiples of positions are positions, so `a[np.arange(n) + 1]` stays affine."""
         if not isinstance(op, ops.Ufunc) or len(indices := _small_indices(operands)) != 2:
             return None
         a, b = indices

@@ -39,7 +39,8 @@ class Kernels:
         stores = simplify_axes(stores, self._exprs)
         needed = needed_by(stores)
         offsets: dict[Buffer, set[int]] = defaultdict(set)
-        for access in [*(expr for expr in needed if isinstance(expr, Load)), *stores]:
+        accesses: list[Load | Store] = [*(e for e in needed if isinstance(e, Load)), *stores]
+        for access in accesses:
             offsets[access.buffer].add(constant_part(access.index))
         parameters: dict[tuple[Buffer, int], Buffer] = {}
 
@@ -50,7 +51,7 @@ class Kernels:
         def relocate(buffer: Buffer, index: Size) -> tuple[Buffer, Size]:
             is_few = len(offsets[buffer]) <= _MAX_POINTERS
             offset = constant_part(index) if is_few else min(offsets[buffer])
-            return parameter(buffer, offset), index - offset  # type: ignore[operator]
+            return parameter(buffer, offset), index - offset
 
         scalars: dict[Expr, Expr] = {
             expr: replace(expr, buffer=parameter(expr.buffer, 0))

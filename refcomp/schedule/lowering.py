@@ -1,4 +1,4 @@
-"""Follows the fusion plan: gives stored values their buffers, and builds the stores that fill them."""
+"""Follows the fusion plan: gives stored values buffers, and builds the stores that fill them."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Places the temporaries in one block of scratch. Two that are never alive together share memory."""
+"""Places temporaries in one block of scratch. Two that are never alive together share memory."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Turns a group of stores into nested loops. Each expression goes in the outermost that can hold it."""
+"""Turns a group of stores into nested loops. Each expression goes as far out as it can."""
 
 from __future__ import annotations
 

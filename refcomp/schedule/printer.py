@@ -41,7 +41,8 @@ def print_kernel(kernel: Kernel, anonymous: bool = False) -> str:
 
     def atom(part: Atom) -> str:
         if isinstance(part, Quotient | Remainder):
-            return f"(({index(part.dividend)}) {'//' if isinstance(part, Quotient) else '%'} {part.divisor})"
+            sign = "//" if isinstance(part, Quotient) else "%"
+            return f"(({index(part.dividend)}) {sign} {part.divisor})"
         return names[part.expr] if isinstance(part, Indirect) else str(part)
 
     def index(size: Size) -> str:
@@ -65,7 +66,8 @@ def print_kernel(kernel: Kernel, anonymous: bool = False) -> str:
     def lines(body: Iterable[Statement], indent: str) -> Iterator[str]:
         for item in body:
             if isinstance(item, Loop):
-                yield f"{indent}for {item.axis} in range({item.axis.extent}){' in order' * item.ordered}:"
+                order = " in order" * item.ordered
+                yield f"{indent}for {item.axis} in range({item.axis.extent}){order}:"
                 yield from lines(item.body, indent + "    ")
                 for fold in item.folds:
                     how = "arg" * isinstance(fold, ArgFold) + fold.combine.__name__
@@ -73,7 +75,8 @@ def print_kernel(kernel: Kernel, anonymous: bool = False) -> str:
             elif isinstance(item, Store):
                 how = item.combine.__name__ if item.combine else ""
                 where = f" if {names[item.mask]}" if item.mask else ""
-                yield f"{indent}{names[item.buffer]}[{index(item.index)}] {how}= {names[item.value]}{where}"
+                place = f"{names[item.buffer]}[{index(item.index)}]"
+                yield f"{indent}{place} {how}= {names[item.value]}{where}"
             else:
                 yield f"{indent}{names[item]}: {short_name(item.dtype)} = {value(item)}"
 
@@ -95,9 +98,8 @@ def print_program(program: Program) -> str:
     inputs, outputs = (
         ", ".join(names[p.buffer] for p in side) for side in (program.inputs, program.outputs)
     )
-    lines = [
-        f"program {program.name}({inputs}) -> ({outputs}), {program.scratch_bytes:,} bytes of scratch:"
-    ]
+    scratch = f"{program.scratch_bytes:,} bytes of scratch"
+    lines = [f"program {program.name}({inputs}) -> ({outputs}), {scratch}:"]
     for buffer, offset in program.temporaries.items():
         size = f"{short_name(buffer.dtype)}[{buffer.size}]"
         lines.append(f"    {names[buffer]}: {size} at {offset}  # stored because {buffer.reason}")

@@ -123,22 +123,20 @@ class _Splitter:
         return self.across(parts, np.minimum, candidates)
 
     def squared_deviations(self, x: Term, axes: tuple[int, ...]) -> Term:
-        """With `d = x - c` for any `c`, `sum((x - m)**2)` is `sum(d*d) + (c - m) * (2*sum(d) + n*(c - m))`.
+        """With `d = x - c` and `e = c - m`, `sum((x - m)**2)` is `sum(d*d) + e*(2*sum(d) + n*e)`.
 
         Each piece takes its own mean as `c`, so it is read from memory once and nothing cancels.
         """
         if not (parts := self.parts(x, axes)):
             deviations = x - _mean(x, axes).unsqueeze(axes)
             return (deviations * deviations).reduce(np.add, axes)
-        moments = []
+        moments: list[tuple[int, Term, Term, Term]] = []
         for part in parts:
             centre = x.emit(ops.Hold(), _mean(part.x, part.inner))
             deviations = part.x - centre.unsqueeze(part.inner)
-            sums = [
-                centre,
-                *(part.reduce(t, np.add) for t in (deviations, deviations * deviations)),
-            ]
-            moments.append((_count(part.x, part.inner), *(t.astype(FLOAT64) for t in sums)))
+            first, second = (part.reduce(t, np.add) for t in (deviations, deviations * deviations))
+            centre, first, second = (t.astype(FLOAT64) for t in (centre, first, second))
+            moments.append((_count(part.x, part.inner), centre, first, second))
         totals = [centre * count + first for count, centre, first, _ in moments]
         mean = (self.across(parts, np.add, totals) / _count(x, axes)).unsqueeze(parts[0].outer)
         squares = [

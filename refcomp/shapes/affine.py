@@ -111,6 +111,9 @@ class Affine:
     def __sub__(self, other: Size) -> Size:
         return self + other * -1
 
+    def __rsub__(self, other: int) -> Size:
+        return self * -1 + other
+
     def __floordiv__(self, divisor: int) -> Size:
         whole, rest = self._split(divisor)
         if isinstance(rest, int) or bounds(rest)[1] < divisor:

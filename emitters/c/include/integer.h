@@ -30,19 +30,3 @@ RC_INLINE V F(gcd)(V x, V y) {
     }
     return (V)first;
 }
-
-/* NumPy counts the bits of the magnitude. */
-RC_INLINE V F(bitwise_count)(V x) {
-    UNSIGNED count = F(magnitude)(x);
-#if L == 1
-    return __builtin_popcountll(count);
-#else
-    /* Sum within fields of 2, 4 and 8 bits, and then sum the bytes. */
-    const RC_JOIN(u, BITS) ones = -1, pairs = ones / 3, nibbles = ones / 5, bytes = ones / 17;
-    count -= count >> 1 & pairs;
-    count = (count & nibbles) + (count >> 2 & nibbles);
-    count = (count + (count >> 4)) & bytes;
-    _Pragma("GCC unroll 3") for (int shift = 8; shift < BITS; shift *= 2) count += count >> shift;
-    return (V)(count & 127);
-#endif
-}

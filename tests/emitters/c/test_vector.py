@@ -19,7 +19,7 @@ SIGNED = ["i8", "i16", "i32", "i64"]
 INTEGERS = [*SIGNED, "u8", "u16", "u32", "u64"]
 TYPES = [*INTEGERS, "f32", "f64", "f16", "bf16"]
 LANES = [2, 4, 8, 16, 32, 64]
-INTEGER_OPS = ["maximum", "minimum", "power", "gcd", "bitwise_count"]
+INTEGER_OPS = ["maximum", "minimum", "power", "gcd"]
 
 COMPILERS = {"native": os.environ.get("CC", "cc")}
 if platform.machine() == "x86_64":
@@ -221,7 +221,6 @@ def half_lanes(compiler):
 def half_module(compiler):
     module = Module()
     for lanes in half_lanes(compiler):
-        module.map("narrow_odd", "f64", lanes, "f32", "f64")
         for half in HALVES:
             module.map("widen", half, lanes, "f32", half)
             module.map("narrow", half, lanes, half, "f32")
@@ -262,16 +261,6 @@ def test_narrowing_rounds_to_nearest_even(half, compiler):
     for lanes in half_lanes(compiler):
         name = f"narrow_{name_of(half, lanes)}"
         assert_same_floats(half_module(compiler).run(name, np.empty_like(expected), x), expected)
-
-
-@each_compiler
-def test_rounding_to_odd_avoids_rounding_twice(compiler):
-    x = around_every_tie(np.float16, np.float64)
-    expected = x.astype(np.float16)
-    for lanes in half_lanes(compiler):
-        single = np.empty(len(x), np.float32)
-        half_module(compiler).run(f"narrow_odd_{name_of('f64', lanes)}", single, x)
-        assert_same_floats(single.astype(np.float16), expected)
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="needs a compiler for x86")
