@@ -154,7 +154,7 @@ def _construct(tracer: Tracer, cls: type, args: Args, kwargs: Kwargs) -> Any:
     if issubclass(cls, BaseException | enum.Enum):
         return cls(*concrete(args), **concrete(kwargs))
     if issubclass(cls, tuple) and hasattr(cls, "_make"):
-        if attributes.lookup(cls, "__new__").__module__.startswith("namedtuple_"):
+        if cls.__new__.__module__.startswith("namedtuple_"):
             return cls(*args, **kwargs)
     instance = Instance(tracer, cls)
     if cls is types.SimpleNamespace:

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from refcomp.capture.calls import floating_point_errors
+from refcomp.capture.objects import refuse_if_ours
 from refcomp.capture.outside import Input
 from refcomp.capture.overlap import SharingTest, spanning
 from refcomp.capture.results import Results
@@ -97,6 +98,7 @@ def _run(tracer: Tracer, function: Any, args: tuple[Any, ...], kwargs: dict[str,
         raise
     except Exception as error:  # the program's own, so every such call raises it at this point
         tracer.line = tracer.location_of(error)
+        refuse_if_ours(error)
         tracer.recorder.add_effect(ops.Raise(error.with_traceback(None)))
         return None
 

@@ -6,6 +6,8 @@ attributes start with an underscore, to keep out of the way of the user's.
 
 from __future__ import annotations
 
+import re
+import traceback
 import types
 from typing import TYPE_CHECKING, Any
 
@@ -62,6 +64,11 @@ class Handle(StandIn):
 
     def _unwrapped(self) -> Any:
         return self._target
+
+    def __getattribute__(self, name: str) -> Any:
+        if name in ("__setattr__", "__init__", "__module__", "__doc__"):  # the target's, not ours
+            return self._tracer.attribute(self, name)
+        return object.__getattribute__(self, name)
 
     def __getattr__(self, name: str) -> Any:
         if name in ("dtype", "__numpy_dtype__") and isinstance(self._target, type):
@@ -194,3 +201,26 @@ def writes_outside(what: str) -> RefcompError:
         "outside arrays can be changed.",
         "Return the new value and store it in the caller, or write into an array with x[...] = y.",
     )
+
+
+_STAND_INS = "Traced HostScalar ScalarInput Foreign StandIn Handle Function Method Instance Super"
+_STAND_IN_NAMES = re.compile(rf"['\s.]({_STAND_INS.replace(' ', '|')}|Closure|Unusable)\b")
+
+
+def refuse_if_ours(error: Exception) -> None:
+    """Tell apart an exception that the plain function would not have raised."""
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    module = frame.f_globals.get("__name__", "") if type(frame.f_globals) is dict else ""
+    if module == "refcomp.capture.statements" and frame.f_code.co_name in ("throw", "execute"):
+        if not isinstance(error, TypeError):
+            return  # a raise or an assert of the program's
+    elif isinstance(error, AssertionError) and module.startswith("refcomp."):
+        raise RefcompError(
+            "refcomp failed on this line, which is a bug in refcomp.",
+            "Please report it. REFCOMP_DISABLE=1 runs the plain function meanwhile.",
+        )
+    if isinstance(error, TypeError | AttributeError) and _STAND_IN_NAMES.search(f" {error}"):
+        raise RefcompError(
+            f"This operation cannot be traced ({error}).",
+            "If it works in plain Python, move it outside the compiled function.",
+        )

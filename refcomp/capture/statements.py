@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from refcomp.capture.expressions import OPERATORS, Expressions, unsupported_syntax
-from refcomp.capture.objects import MISSING, Instance, unwrapped
+from refcomp.capture.objects import MISSING, Instance, refuse_if_ours, unwrapped
 from refcomp.capture.scopes import Scope
 from refcomp.capture.syntax import FunctionNode, local_names, parameters
 from refcomp.errors import RefcompError
@@ -219,6 +219,7 @@ class Frame(Expressions):
         except RefcompError:
             raise  # a refusal is not the program's to handle
         except Exception as error:
+            refuse_if_ours(error)
             jump = self.finish(node, functools.partial(self.handle, node, error))
         else:
             jump = self.finish(node, lambda: jump or self.run(node.orelse))

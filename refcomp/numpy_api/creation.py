@@ -144,7 +144,10 @@ def array(
         copy = True if isinstance(object, np.ndarray) else copy
         return evaluate_now(recorder, np.array, object, dtype, copy=copy, order=order, ndmin=ndmin)
     if isinstance(object, list | tuple):
-        like = probe(np.array, object, dtype, copy=copy, order=order)
+        found = [np.asarray(probe(lambda x: x, leaf)).dtype for leaf in leaves(object)]
+        like = probe(
+            np.array, [], np.result_type(*set(found)) if dtype is None else dtype, copy=copy
+        )
         source = _blank(
             None, recorder, _nested_shape(object), like.dtype, "F" if order == "F" else "C"
         )

@@ -70,10 +70,14 @@ def _total(x: Term, combine: np.ufunc, axes: tuple[int, ...]) -> Term:
     return x.astype(widened(x.dtype)).reduce(combine, axes)
 
 
+def _flags(x: Traced, where: Any) -> Any:
+    return where if where is True else operand(x.recorder, where)
+
+
 def _mask(x: Traced, where: Any) -> Term | None:
     if where is True:
         return None
-    return assignable(operand(x.recorder, where).converted(BOOL), x.shape).broadcast_to(x.shape)
+    return assignable(_flags(x, where).converted(BOOL), x.shape).broadcast_to(x.shape)
 
 
 @lowers(np.ufunc.reduce)
@@ -91,7 +95,7 @@ def reduce(
     x, axis, keepdims = as_array(recorder, array), concrete(axis), concrete(keepdims)
     (out,) = out if isinstance(out, tuple) else (out,)
     start = {} if initial is _ABSENT else {"initial": initial}
-    like = probe(ufunc.reduce, x, axis, dtype, out, keepdims, where=where, **start)
+    like = probe(ufunc.reduce, x, axis, dtype, out, keepdims, where=_flags(x, where), **start)
     loop, axes = _loop_dtype(ufunc, x, dtype, out), _axes(x, axis)
     combine, term = _combiner(ufunc, loop), x.converted(loop)
     if mask := _mask(x, where):
@@ -175,7 +179,7 @@ def mean(
     where: Any = True,
 ) -> Traced:
     x, axis, keepdims = as_array(recorder, a), concrete(axis), concrete(keepdims)
-    like = probe(np.mean, x, axis, dtype, out, keepdims, where=where)
+    like = probe(np.mean, x, axis, dtype, out, keepdims, where=_flags(x, where))
     if dtype is None:
         dtype = FLOAT64 if x.dtype.kind in "biu" else FLOAT32 if is_half(x.dtype) else None
     axes, mask = _axes(x, axis), _mask(x, where)
@@ -200,7 +204,7 @@ def _spread(
     """np.var and np.std."""
     x, axis, keepdims = as_array(recorder, a), concrete(axis), concrete(keepdims)
     ddof = concrete(ddof if correction is None else correction)
-    like = probe(function, x, axis, dtype, out, 0, keepdims, where=where)
+    like = probe(function, x, axis, dtype, out, 0, keepdims, where=_flags(x, where))
     loop = np.dtype(dtype) if dtype is not None else FLOAT64 if x.dtype.kind in "biu" else x.dtype
     if not is_float(loop):
         raise RefcompError("A variance in an integer dtype is not supported.", "Leave out dtype=.")

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import os
 import sys
 import threading
 import types
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Generic, ParamSpec, TypeVar, overload
 
@@ -37,17 +36,6 @@ class Stats:
     cache_misses: int = 0
 
 
-class _Compiling:
-    """One compilation at a time. Holding the lock across a fork keeps the child's state whole."""
-
-    lock = threading.RLock()
-    os.register_at_fork(
-        before=lock.acquire,
-        after_in_parent=lock.release,
-        after_in_child=lock._at_fork_reinit,  # type: ignore[attr-defined]
-    )
-
-
 class Compiled(Transparent, Generic[P, R]):
     def __init__(self, function: Callable[P, R], backend: str, options: Options) -> None:
         functools.update_wrapper(self, function, updated=())
@@ -73,7 +61,7 @@ class Compiled(Transparent, Generic[P, R]):
             _Compiling.lock.release()
 
     def _call_new(self, tried: tuple[Entry, ...], args: Any, kwargs: Any) -> Any:
-        with _Compiling.lock, _refusals(self.__wrapped__):
+        with _Compiling(self.__wrapped__):
             added = [entry for entry in self._entries if entry not in tried]  # by another thread
             fitting = (e for e in added if failed_guard(self._guards[e], args, kwargs) is None)
             entry = next(fitting, None) or self._specialise(args, kwargs)
@@ -116,7 +104,7 @@ class Compiled(Transparent, Generic[P, R]):
 
     def explain(self, /, *args: Any, **kwargs: Any) -> Explanation:
         """Compile for these arguments without running, and show each stage."""
-        with _Compiling.lock, _refusals(self.__wrapped__):
+        with _Compiling(self.__wrapped__):
             captured = capture(self.__wrapped__, args, kwargs, dict(self._seen_ints))
             lowered = lower(captured, self._backend, self._options)
         module, graphs = lowered.module, {name: str(x) for name, x in lowered.stages.items()}
@@ -171,14 +159,30 @@ class BoundCompiled(Transparent):
         return getattr, (self.__self__, self.__name__)
 
 
-@contextlib.contextmanager
-def _refusals(function: Any) -> Iterator[None]:
-    """Give a refusal the user's line, and drop the compiler's own frames from it."""
-    try:
-        yield
-    except RefcompError as error:
-        error.location = error.location or definition_line(function)
-        raise error.with_traceback(None) from None
+class _Compiling:
+    """One compilation at a time. A refusal leaves with the user's line, and without our frames."""
+
+    lock = threading.RLock()
+
+    def __init__(self, function: Any) -> None:
+        self._function = function
+
+    def __enter__(self) -> None:
+        self.lock.acquire()
+
+    def __exit__(self, kind: object, error: BaseException | None, frames: object) -> None:
+        self.lock.release()
+        if isinstance(error, RefcompError):
+            error.location = error.location or definition_line(self._function)
+            raise error.with_traceback(None) from None
+
+
+# Holding the lock across a fork keeps the child's compiler state whole.
+os.register_at_fork(
+    before=_Compiling.lock.acquire,
+    after_in_parent=_Compiling.lock.release,
+    after_in_child=_Compiling.lock.release,
+)
 
 
 @overload
@@ -233,5 +237,5 @@ def _require_supported(options: dict[str, Any]) -> None:
 
 def trace(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Graph:
     """The functional graph of `fn` for these arguments. Nothing is run."""
-    with _Compiling.lock, _refusals(fn):
+    with _Compiling(fn):
         return functional_stages(capture(fn, args, kwargs, {}))["simplified"]

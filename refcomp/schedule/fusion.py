@@ -253,6 +253,9 @@ class _Planner:
         computed = sum(trips(use.nest) for use in uses)
         if isinstance(node.op, ops.Reduce | ops.ArgReduce) and node not in self.plan.unrolled:
             return self.why_reduction_is_stored(node, uses, computed)
+        is_modest = computed <= 2 * value.size and self.cost[value] <= 4 * _FUNCTION_COST
+        if is_modest and len({use.root for use in uses}) == 1:
+            return None  # twice in one kernel, as a softmax over a few classes needs
         if (
             self.cost[value] * (computed - value.size)
             > STORE_COST * value.size + RELOAD_COST * computed

@@ -1,0 +1,32 @@
+"""What most tests do: call a function plain and compiled, and compare."""
+
+import copy
+
+import numpy as np
+import pytest
+
+import refcomp as rc
+from conformance.judge import Call, emitter_engine, judge
+
+
+def numbers(*shape, dtype=np.float64, seed=0):
+    """Small multiples of a quarter, whose sums and products are exact in any order."""
+    values = np.random.default_rng([seed, *shape]).integers(-12, 13, shape)
+    return np.asarray(values / 4 if np.dtype(dtype).kind in "fV" else values).astype(dtype)
+
+
+def same(function, *calls, backend="numpy"):
+    """Each call is a tuple of arguments, or a function that makes one. Results must be exact."""
+    made = [Call(c if callable(c) else lambda c=c: copy.deepcopy(c)) for c in calls]
+    verdict = judge(function, made, emitter_engine(backend))
+    assert verdict.passed, str(verdict)
+
+
+def refusal(function, *args, backend="numpy"):
+    """The RefcompError for this call, which must leave its array arguments as they were."""
+    before = [x.tobytes() for x in args if isinstance(x, np.ndarray)]
+    with pytest.raises(rc.RefcompError) as caught:
+        rc.compile(function, backend=backend)(*args)
+    assert [x.tobytes() for x in args if isinstance(x, np.ndarray)] == before
+    assert caught.value.advice
+    return caught.value

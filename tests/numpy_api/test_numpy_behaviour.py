@@ -1,0 +1,95 @@
+"""Corners of NumPy that the conformance table leaves out, errors included."""
+
+import numpy as np
+import pytest
+from comparing import numbers, same
+
+from conformance.source import load
+
+A = numbers(3, 4, 5)
+I = np.array([2, 0, -1])  # noqa: E741
+
+EXPRESSIONS = """
+a[i, :, i]
+a[:, i, i]
+a[0, :, i]
+a[i[:, None], ..., i]
+a[None, i, None, i]
+a[:, i, ..., i]
+a[..., [[0, 1], [2, 3]]]
+a[[]]
+a[np.array(1)]
+a[i[0]]
+a[i[0], 1:, i[1]]
+a[i[0], i[1], i[2]]
+a[1, i[0]].T
+a[np.array([True, False, True]), 1]
+a[i, i[:2]]
+a[0, 0, 0, 0]
+a[i * 1.0]
+a[1.5]
+a[i + 5]
+a.reshape(5, -1, order="F")
+a.T.reshape(-1, order="A")
+a.T.ravel("K")
+a[:, ::2].reshape(6, 5, copy=False)
+a.reshape(7, -1)
+np.moveaxis(a, [0, 1], [-1, 0])
+np.squeeze(a[:1, :, :1]), np.atleast_3d(i), np.flip(a, (0, 2))
+np.transpose(a, (0, 0, 1))
+np.broadcast_to(i, (2, 3)), np.unstack(a, axis=1)
+np.array([[a[0, 0, 0], 1], [i[0], 2.5]]), np.array([i, [1, 2, 3]], np.int8)
+np.array([i, a[0, 0]])
+np.full((2, 3), i), np.full_like(i, 2.7), np.zeros_like(a.T, shape=(2, 2))
+np.zeros(-1)
+np.arange(0.0, 1.0, 0.3), np.arange(5, -5, -3, dtype=np.int8), np.arange(4, dtype="f4")
+np.concatenate([a, i], axis=None), np.append(i, 1.5), np.column_stack([i, a[:, 0]])
+np.concatenate([a, a[0]])
+np.concatenate([a, a[:, :2]])
+np.array_split(a, 3, axis=-1), np.hsplit(a, [3, 1])
+np.split(a, 2)
+np.take(a, i, axis=1), a.take(7), np.take_along_axis(a, a.argmax(1, keepdims=True), 1)
+np.dot(a, a[0].T), np.inner(a, a[0]), np.outer(i, i), np.tensordot(a, a, ([0, 2], [0, 2]))
+a @ a
+a.max(initial=2.0, where=a < 0, axis=1), a.sum(initial=3), a.mean(where=a < 9)
+a[:0].max()
+i.sum(where=[True, False, True]), i.var(where=[True, False, True])
+a.sum(axis=(0, 0))
+np.add.outer(i, i), np.maximum.accumulate(a, 1), np.logical_xor.reduce(a > 0)
+np.round(a * 1.2345, 2), np.round(i * 77, -1), np.nan_to_num(a / 0)
+np.clip(i.astype(np.uint8), -5, 300), a.clip(max=1), np.where(a > 0, 1, 0.5)
+i ** -1
+2 ** i
+(i > 0) ** 2, a[0, 0, 0] ** 2, (a * a) ** 0.5
+np.add(i, 1.5, dtype=np.float32), np.divmod(i, 2), a[0, 0, 0].item(), a[0, 0].tolist()
+np.add(i, 1.5, casting="no")
+bool(a)
+len(a[0, 0, 0])
+a.no_such_attribute
+np.result_type(a, 1) == float, np.shape(a), np.isscalar(a[0, 0, 0]), a.nbytes
+""".strip().splitlines()
+
+STATEMENTS = """
+a[i, :, i] = a[0, :, :3].T
+a[:, i, i] = i
+a[0, :, i] += 1
+a[i[0]] *= 2; a[i[1], 1:] = a[i[0], :-1]
+row = a[i[0]]; a += 1; i[:] = row[0, :3]; row[1] = 7; a[0] += row
+a[:, a[0] > 0] = 1; a[1, :, a[0, 0] > 0] = 2
+a[0, 0] = [1, 2, 3, 4, 5]; a[1] = np.ones((1, 1, 5))
+a[0] = i
+i[0] = a[0, 0, 0] / 0
+i[0] = 2**70
+np.copyto(a[0], a[1], where=a[2] > 0); a[2].fill(3)
+np.copyto(i, 1.5)
+np.subtract.at(a, (i, i), 1); np.maximum.at(a[0], [0, 0], a[1, :2])
+np.broadcast_to(i, (3,))[0] = 1
+a[0, 0, 0] += 1; a.T[0] = a[:, :, 1].T; a.T.reshape(-1)[0] = 99
+a.shape[0] = 1
+""".strip().splitlines()
+
+
+@pytest.mark.parametrize("line", [f"return {e}" for e in EXPRESSIONS] + STATEMENTS)
+def test_agrees_with_numpy(line, backend):
+    function = load(f"import numpy as np\ndef function(a, i):\n    {line}\n")["function"]
+    same(function, (A, I), backend=backend)
