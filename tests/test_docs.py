@@ -1,0 +1,29 @@
+"""The examples in the README and the manual run."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+
+
+def examples(page):
+    return re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+
+
+def test_the_readmes_example(run_python):
+    pytest.importorskip("cffi")
+    assert "RC_KERNEL step_" in run_python(examples("README.md")[0])
+
+
+def test_the_example_of_recompiling(run_python):
+    pytest.importorskip("cffi")
+    assert run_python(examples("docs/usage.md")[0] + "print(scale.stats.compiles)") == "2\n"
+
+
+@pytest.mark.gpu
+def test_the_example_for_the_gpu(run_python):
+    assert "779.8" in run_python(
+        "import numpy as np, refcomp as rc\n" + examples("docs/usage.md")[1]
+    )
