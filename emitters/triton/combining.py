@@ -37,6 +37,10 @@ class _Combiner:
         self._axes = expr.free | {axis}
         self._has_turns, self._has_lanes = tiling.count(axis) > 1, axis in tiling.dimensions
 
+    def start(self) -> None:
+        """Set up what is carried from turn to turn."""
+        raise NotImplementedError
+
     def _name(self, part: str = "") -> str:
         name = self._text.name(self._expr, self._expr.name)
         return self._text.name((self._expr, part), f"{name}_{part}") if part else name

@@ -25,7 +25,7 @@ class Indexing:
         self.masked = {axis for axis in tiling.blocks if tiling.is_ragged(axis)}
         accesses = (item for item in statements(kernel.body) if isinstance(item, Indexed | Store))
         reaches = [_reach(access.index) for access in accesses]
-        reaches += [axis.extent + block for axis, block in tiling.blocks.items()]
+        reaches += [tiling.count(axis) * block for axis, block in tiling.blocks.items()]
         self.is_wide = max(reaches, default=0) >= 2**31
 
     def name(self, axis: Symbol) -> str:
@@ -57,10 +57,13 @@ class Indexing:
             parts.append(self.block_name(axis) + widen + f" * {block}" * (block > 1))
         if block > 1:
             parts.append(self.lanes(axis) + widen)
-        if parts != [name]:
-            self._text.add(f"{name} = {' + '.join(parts)}")
+        index, mask = " + ".join(parts), f"{name} < {axis.extent}"
+        if lead := self._tiling.leads.get(axis):
+            index, mask = f"{index} - {lead}", f"({name} >= 0) & ({mask})"
+        if index != name:
+            self._text.add(f"{name} = {index}")
         if axis in self.masked:
-            self._text.add(f"{self._part_name(axis, 'mask')} = {name} < {axis.extent}")
+            self._text.add(f"{self._part_name(axis, 'mask')} = {mask}")
 
     def lanes(self, axis: Symbol) -> str:
         """The positions within a block, along the axis's dimension."""

@@ -23,18 +23,25 @@ def _round_half_away(x: Array) -> Any:
     return np.where(np.abs(x - whole) >= 0.5, whole + np.sign(x), whole)
 
 
+def _power(x: Array, y: Array) -> Any:
+    """Given one exponent of 0.5, NumPy takes a square root, which differs at -0.0 and -inf."""
+    x, y = (np.stack([each, each]) for each in np.broadcast_arrays(x, y))
+    return np.power(x, y)[0]
+
+
 def _count_bits(x: Array) -> Any:
     return np.bitwise_count(x.view(f"u{x.itemsize}"))
 
 
 _SAME_NAME_IN_NUMPY = (
     "exp exp2 expm1 log log2 log10 log1p sin cos tan asin acos atan atan2 sinh cosh tanh asinh "
-    "acosh atanh sqrt cbrt hypot pow fmod floor ceil trunc rint copysign ldexp nextafter"
+    "acosh atanh sqrt cbrt hypot fmod floor ceil trunc rint copysign ldexp nextafter"
 )
 # These return the type of their first operand.
 _FLOAT_FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{name: getattr(np, name) for name in _SAME_NAME_IN_NUMPY.split()},
     "abs": np.abs,
+    "pow": _power,
     "add_rn": np.add,
     "sub_rn": np.subtract,
     "mul_rn": np.multiply,

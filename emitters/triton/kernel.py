@@ -18,7 +18,7 @@ from emitters.triton.indexing import Indexing
 from emitters.triton.source import KernelSource
 from emitters.triton.target import is_atomic
 from emitters.triton.text import Text
-from emitters.triton.tiling import choose_tiling
+from emitters.triton.tiling import Tiling
 from refcomp.ir.types import FLOAT32, INT32, INT64
 from refcomp.schedule.loops import (
     Apply,
@@ -41,6 +41,8 @@ from refcomp.shapes.affine import Symbol
 
 # A mask allows loads of 16 bytes only if it ends at a multiple of this many float32s.
 _VECTOR = 4
+# With fewer blocks the launch takes most of the time, so writing a body twice would not pay.
+_MANY_BLOCKS = 1024
 
 _INTEGER_ATOMICS: dict[np.ufunc, str] = {
     np.maximum: "max",
@@ -52,25 +54,29 @@ _INTEGER_ATOMICS: dict[np.ufunc, str] = {
 
 
 def write_kernel(
-    kernel: Kernel, name: str, aligned: frozenset[int], overwrites: Collection[Buffer]
+    kernel: Kernel,
+    name: str,
+    tiling: Tiling,
+    aligned: frozenset[int],
+    overwrites: Collection[Buffer],
 ) -> tuple[KernelSource, int]:
     """The kernel, and its number of programs.
 
     `aligned` has the positions of the pointers that are divisible by 16, and `overwrites` the
     parameters that point into memory which the kernel also loads.
     """
-    writer = _Writer(kernel, overwrites)
-    tiling, text = writer.tiling, writer.text
+    writer = _Writer(kernel, tiling, overwrites)
+    text = writer.text
     text.name(kernel, name)
     parameters = ", ".join(text.name(buffer, buffer.name) for buffer in kernel.parameters)
     splitting = [a for a in tiling.streamed if tiling.is_ragged(a) and a.extent % _VECTOR]
-    if splitting and _is_long_and_flat(kernel, tiling.count(splitting[0])):
+    if splitting and not tiling.leads and _is_long_and_flat(kernel, tiling.count(splitting[0])):
         writer.write_with_last_block_apart()
     else:
         writer.write()
         # Triton would still give each thread neighbouring elements, and then load them one by
         # one. That took 2.3 times as long as having no hints.
-        aligned = frozenset() if splitting else aligned
+        aligned = frozenset() if splitting or tiling.leads else aligned
     signature = tuple(
         (scalars.scalar_type if buffer.role is Role.SCALAR else scalars.pointer_type)(buffer.dtype)
         for buffer in kernel.parameters
@@ -81,14 +87,13 @@ def write_kernel(
 
 
 def _is_long_and_flat(kernel: Kernel, blocks: int) -> bool:
-    """Whether writing the body twice pays. With fewer blocks, the launch takes most of the time."""
     has_loops = any(isinstance(item, Loop) for item in kernel.body)
-    return len(kernel.grid) == 1 and not has_loops and blocks >= 1024
+    return len(kernel.grid) == 1 and not has_loops and blocks >= _MANY_BLOCKS
 
 
 class _Writer:
-    def __init__(self, kernel: Kernel, overwrites: Collection[Buffer]) -> None:
-        self.tiling, self.text = choose_tiling(kernel), Text()
+    def __init__(self, kernel: Kernel, tiling: Tiling, overwrites: Collection[Buffer]) -> None:
+        self.tiling, self.text = tiling, Text()
         self._indexing = Indexing(kernel, self.tiling, self.text)
         self._kernel, self._overwrites = kernel, overwrites
         self._known: set[Expr | Symbol] = set()  # what has a variable here

@@ -10,6 +10,7 @@ from emitters.triton.kernel import write_kernel
 from emitters.triton.matmul import matmul_kernel
 from emitters.triton.source import KernelSource
 from emitters.triton.text import new_namer
+from emitters.triton.tiling import choose_tiling
 from refcomp.emitter import Options
 from refcomp.runtime.executor import ALIGNMENT, operands
 from refcomp.schedule.loops import Buffer, Kernel, Load, Role, statements
@@ -32,8 +33,9 @@ def write_launches(
     for work, group in alike.items():
         aligned = frozenset.intersection(*(_aligned(step, inputs_aligned) for step in group))
         if isinstance(work, Kernel):
-            overwrites = _overwrites(work, group)
-            written[work] = write_kernel(work, namer.fresh(work.name), aligned, overwrites)
+            offsets = {p: offset for p, (_, offset) in zip(work.parameters, group[0].arguments)}
+            tiling, overwrites = choose_tiling(work, offsets), _overwrites(work, group)
+            written[work] = write_kernel(work, namer.fresh(work.name), tiling, aligned, overwrites)
         else:
             written[work] = matmul_kernel(
                 namer.fresh(f"{program.name[:16]}_matmul"),
@@ -46,7 +48,7 @@ def write_launches(
 
 
 def _work(step: Launch | Product) -> Any:
-    """What the step does, apart from where: its kernel, or the arguments that describe a product."""
+    """What the step does, apart from where: its kernel, or a product's sizes and strides."""
     if isinstance(step, Launch):
         return step.kernel
     a, b, c = step.a.layout, step.b.layout, step.c.layout

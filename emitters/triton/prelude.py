@@ -8,7 +8,7 @@ The helpers have no annotations because Triton would read them as types.
 
 import triton
 import triton.language as tl
-from triton.language.extra import libdevice  # noqa: F401
+from triton.language.extra import libdevice
 
 
 @triton.jit
@@ -83,6 +83,13 @@ def bits_of(x):
 def flip_sign(x):
     """Triton 3.6 computes `-x` as `0 - x`, which is wrong at zero."""
     return (bits_of(x) ^ -(1 << (x.dtype.primitive_bitwidth - 1))).to(x.dtype, bitcast=True)
+
+
+@triton.jit
+def hypot(a, b):
+    """libdevice's can be an ulp too high, which turns the greatest float into infinity."""
+    long, short = maximum(tl.abs(a), tl.abs(b)), minimum(tl.abs(a), tl.abs(b))
+    return tl.where(short < long * 2.0**-27, long, libdevice.hypot(a, b))
 
 
 @triton.jit

@@ -37,7 +37,7 @@ _INTEGER: dict[np.ufunc, str] = {
     np.gcd: "gcd({}, {})",
 }
 _IN_LIBDEVICE = (
-    "sqrt cbrt hypot fmod copysign ldexp floor ceil trunc rint exp exp2 expm1 log log2 log10 log1p "
+    "sqrt cbrt fmod copysign ldexp floor ceil trunc rint exp exp2 expm1 log log2 log10 log1p "
     "sin cos tan arcsin arccos arctan arctan2 sinh cosh tanh arcsinh arccosh arctanh"
 )
 _FLOAT64: dict[np.ufunc, str] = {
@@ -50,6 +50,7 @@ _FLOAT64: dict[np.ufunc, str] = {
     np.absolute: "tl.abs({})",
     np.divide: "{} / {}",
     np.power: "libdevice.pow({}, {})",
+    np.hypot: "hypot({}, {})",
 }
 # The plain forms are approximate in float32.
 _FLOAT32 = {**_FLOAT64, np.divide: "tl.div_rn({}, {})", np.sqrt: "tl.sqrt_rn({})"}

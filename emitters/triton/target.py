@@ -29,11 +29,16 @@ def is_atomic(combine: np.ufunc, dtype: DType) -> bool:
     return dtype.itemsize >= 4
 
 
+# Times are an H100's, for 16384 x 4096 float32s.
 TARGET = Target(
+    # About two programs for each multiprocessor, unless each piece fits in one tile.
     parallel_pieces=256,
     serial_elements=16384,
+    # A sum takes 92 µs with pieces of 4096, 8192 or 16384.
     row_piece=8192,
-    column_piece=128,
+    # A variance takes 121 µs with pieces of 64, 104 with 128 and 101 with 256.
+    column_piece=256,
+    # Written out, longer rows would be read with a stride.
     unrolled_length=4,
     is_library_product=is_library_product,
     is_product_operand=is_product_operand,

@@ -8,25 +8,43 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
-from refcomp.schedule.loops import Expr, Kernel, Load, Loop, Statement, Store, statements, symbols
-from refcomp.shapes.affine import Quotient, Remainder, Size, Symbol, terms
+from refcomp.schedule.loops import (
+    Buffer,
+    Expr,
+    Kernel,
+    Load,
+    Loop,
+    Role,
+    Statement,
+    Store,
+    statements,
+    symbols,
+)
+from refcomp.shapes.affine import Quotient, Remainder, Size, Symbol, constant_part, terms
 
 Nest = tuple[Symbol, ...]
 
-_WARP_SIZE = 32
-# Elements in a tile: where the grid alone fills it, and where a loop takes several turns.
+_WARP_SIZE, _VECTOR_BYTES, _LINE_BYTES = 32, 16, 128
+# Elements in a tile: where the grid alone fills it, and where a loop takes several turns. On an
+# H100, GELU is within 1% from 512 to 2048, and a cumulative sum within 2% at 2048 and 4096.
 _GRID_TILE = 1024
 _LOOP_TILE = 4096
 # A loop is taken whole if its tile has at most this many elements, and this many bytes loaded.
 _WHOLE_TILE, _WHOLE_TILE_BYTES = 16384, 128 * 1024
-# A run of memory of this many elements is read at full speed.
+# A run of memory this long is read at full speed. 64 gains 3% in a transpose, and loses 2% in a
+# variance of columns.
 _COALESCED_RUN = 32
-# Elements for each thread: in a kernel without loops, and in one with.
-_GRID_LANES, _LOOP_LANES = 8, 16
-_MOST_WARPS = 16
+# Elements for each thread. Without loops, one vector is best, by 1% for float32 and 17% for bytes.
+# Along rows, 8 to 32 are alike. Down columns, warps must exchange many results: a variance takes
+# 101 µs at 64, and 157 at 16.
+_GRID_LANES, _ROW_LANES, _COLUMN_LANES = 4, 16, 64
+_FEW_THREADS, _MOST_WARPS = 64, 16
+# For the interior of an array. A five-point stencil on 8192² takes 201 µs in plain tiles, 199 if
+# they start at cache lines, and 185 if they also have four rows, which share their loads.
+_INTERIOR_TILE, _INTERIOR_RUN, _INTERIOR_LANES = 2048, 512, 8
 # Two programs for each of an H100's multiprocessors. Tiles shrink to get them, down to a point.
 _ENOUGH_PROGRAMS, _SMALL_TILE = 264, 256
 # An access that is reused more often than this comes from the cache, whatever its stride.
@@ -38,6 +56,7 @@ _MOST_PADDING = 0.2
 @dataclass(frozen=True)
 class Tiling:
     blocks: dict[Symbol, int]
+    leads: dict[Symbol, int]  # padding before the start of an axis, so that blocks are aligned
     dimensions: dict[Symbol, int]  # of the axes with blocks above 1. Sibling loops may share one.
     streamed: Nest  # the axes along which memory is read and written, the busiest first
     warps: int
@@ -48,10 +67,10 @@ class Tiling:
 
     def count(self, axis: Symbol) -> int:
         """How many blocks cover the axis."""
-        return -(-axis.extent // self.blocks[axis])
+        return -(-(axis.extent + self.leads.get(axis, 0)) // self.blocks[axis])
 
     def is_ragged(self, axis: Symbol) -> bool:
-        return axis.extent % self.blocks[axis] != 0
+        return axis in self.leads or axis.extent % self.blocks[axis] != 0
 
     def shape(self, axes: Collection[Symbol]) -> list[int]:
         """Of a value that depends on `axes`: a scalar if none has a dimension."""
@@ -59,7 +78,8 @@ class Tiling:
         return [sizes.get(dimension, 1) for dimension in range(self.rank)] if sizes else []
 
 
-def choose_tiling(kernel: Kernel) -> Tiling:
+def choose_tiling(kernel: Kernel, offsets: Mapping[Buffer, int]) -> Tiling:
+    """`offsets` has where each parameter is expected to point in its buffer. It is a hint."""
     everything = list(statements(kernel.body))
     nests = list(_nests(kernel.grid, kernel.body))
     ordered = {item.axis for item in everything if isinstance(item, Loop) and item.ordered}
@@ -67,6 +87,8 @@ def choose_tiling(kernel: Kernel) -> Tiling:
     innermost_first = (axis for nest in nests for axis in reversed(nest))
     axes = list(dict.fromkeys([*streamed, *innermost_first]))
     free = [axis for axis in axes if axis not in ordered]
+    has_loops = nests != [kernel.grid]
+    leads = {} if has_loops else _leads(kernel, offsets)
 
     sizes = _Sizes(dict.fromkeys(axes, 1), nests)
     for axis in free:
@@ -78,14 +100,18 @@ def choose_tiling(kernel: Kernel) -> Tiling:
     for axis in free:
         if axis in kernel.grid:
             programs = math.prod(-(-a.extent // sizes.blocks[a]) for a in kernel.grid)
-            spread = sizes.tile(axis) * programs // _ENOUGH_PROGRAMS
-            sizes.grow(axis, min(_GRID_TILE, max(_SMALL_TILE, spread)))
+            spread = max(_SMALL_TILE, sizes.tile(axis) * programs // _ENOUGH_PROGRAMS)
+            run = _INTERIOR_RUN if axis in leads and len(axes) > 1 else math.inf
+            sizes.grow(axis, min(_INTERIOR_TILE if leads else _GRID_TILE, spread), run)
 
+    if has_loops:
+        lanes = _COLUMN_LANES if streamed and streamed[0] in kernel.grid else _ROW_LANES
+    else:
+        lanes = _INTERIOR_LANES if leads else _grid_lanes(kernel)
     tile = max(map(sizes.tile, axes), default=1)
-    lanes = _GRID_LANES if nests == [kernel.grid] else _LOOP_LANES
-    warps = max(tile // (lanes * _WARP_SIZE), min(tile, _SMALL_TILE) // (2 * _WARP_SIZE), 1)
-    blocked = [axis for axis in axes if sizes.blocks[axis] > 1]
-    return Tiling(sizes.blocks, _dimensions(blocked, nests), streamed, min(warps, _MOST_WARPS))
+    warps = max(tile // lanes, min(tile // _GRID_LANES, _FEW_THREADS), _WARP_SIZE) // _WARP_SIZE
+    dimensions = _dimensions([axis for axis in axes if sizes.blocks[axis] > 1], nests)
+    return Tiling(sizes.blocks, leads, dimensions, streamed, min(warps, _MOST_WARPS))
 
 
 @dataclass
@@ -139,6 +165,26 @@ def _fastest_axis(index: Size) -> Symbol | None:
     if isinstance(atom, Quotient | Remainder):
         return _fastest_axis(atom.dividend)
     return atom if isinstance(atom, Symbol) else None
+
+
+def _leads(kernel: Kernel, offsets: Mapping[Buffer, int]) -> dict[Symbol, int]:
+    """For a store to the interior of an array: how far into a cache line each row starts."""
+    store = kernel.body[-1]
+    if not isinstance(store, Store) or not kernel.grid or kernel.grid[-1].extent < _INTERIOR_RUN:
+        return {}
+    axis, size = kernel.grid[-1], store.buffer.dtype.itemsize
+    strides = dict(terms(store.index))
+    if strides.pop(axis, 0) != 1 or any(each * size % _LINE_BYTES for each in strides.values()):
+        return {}
+    start = (offsets[store.buffer] + constant_part(store.index)) * size % _LINE_BYTES
+    return {axis: start // size} if start % _VECTOR_BYTES else {}
+
+
+def _grid_lanes(kernel: Kernel) -> int:
+    widest = max(
+        buffer.dtype.itemsize for buffer in kernel.parameters if buffer.role is not Role.SCALAR
+    )
+    return max(_GRID_LANES, _VECTOR_BYTES // widest)
 
 
 def _whole_tile(axis: Symbol, everything: Iterable[Statement]) -> int:

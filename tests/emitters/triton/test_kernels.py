@@ -1,5 +1,9 @@
 """Every kind of generated kernel: its results on each machine, its cubin, and its text."""
 
+import copy
+import math
+from dataclasses import replace
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -44,6 +48,11 @@ def assign(x, places, values):
 
 def centre_in_place(x):
     x -= x.max(1, keepdims=True)
+
+
+def smooth(u):
+    for _ in range(2):
+        u[1:-1, 1:-1] = u[:-2, 1:-1] + u[2:, 1:-1] + u[1:-1, :-2] + u[1:-1, 2:]
 
 
 def one_by_one(x, y):
@@ -96,13 +105,15 @@ KINDS = {
     "atomic float maximum": updated(at(np.maximum), whole(9), PLACES, with_nans(2, 700)[1]),
     "atomic product": updated(at(np.multiply), whole(9, dtype=int), PLACES, PLACES * 2 + 1),
     "ordered": updated(at(np.add), whole(9, 3, dtype="b"), PLACES[:50], whole(50, 3, dtype="b")),
+    "stencil": updated(smooth, whole(9, 1024)),
+    "interior": updated(assign, whole(1100), np.s_[3:1027], whole(1024)),
     "in place": updated(centre_in_place, whole(300, 12)),
     "product": (lambda a, b: a @ b.T + 1, whole(2, 40, 24), whole(33, 24)),
 }
 
 
 def fresh(arguments):
-    return [x.copy() if x.flags.c_contiguous else x for x in arguments]
+    return [copy.copy(x) for x in arguments]
 
 
 def grids(function, *arguments):
@@ -139,13 +150,21 @@ def test_kernel_builds_without_a_gpu(kind):
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
-def test_a_lane_that_adds_many_numbers_keeps_its_error(machine, dtype):
-    x = np.full(40 * 4096, 0.1, dtype)
-    rows = np.broadcast_to(x, (256, x.size))
-    assert "add_keeping_error" in source(lambda rows: rows.sum(1), rows)
-    if not machine.interpreted:  # which would take minutes
-        found = rc.compile(lambda rows: rows.sum(1), backend="triton")(rows)
-        np.testing.assert_array_max_ulp(found, rows.sum(1), 2)
+def test_a_lane_that_adds_many_numbers_keeps_its_error(machine, dtype, monkeypatch):
+    # With one piece of work counted as enough, the sum is not split.
+    monkeypatch.setattr("emitters.triton.TARGET", replace(TARGET, parallel_pieces=1))
+    x = np.full(200 * 4096, 0.1, dtype)
+    total = rc.compile(lambda x: x.sum(), backend="triton")
+    assert "for " in total.explain(x).kernels[0].source
+    np.testing.assert_array_max_ulp(total(x), dtype(math.fsum(x)), 1)
+    x[5] = np.inf
+    assert total(x) == np.inf
+
+
+def test_the_last_block_of_a_long_odd_array_is_the_only_masked_one(machine):
+    x = whole(2**20 + 1, dtype=np.int8)
+    assert source(lambda x: x + 1, x).count("mask=") == 2
+    np.testing.assert_array_equal(rc.compile(lambda x: x + 1, backend="triton")(x), x + 1)
 
 
 def test_softmax_loads_each_row_once():
