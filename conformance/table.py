@@ -255,7 +255,13 @@ WRITES = (
     Op("x[z, z] += y; x", indexed((7,)), dtypes=WIDTHS),
     Op("x[0] = 1; x[z] = y; x", indexed((7, ROW), high=6), dtypes=WIDTHS),
     Op("np.add.at(x, z, y); x", indexed((7, ROW), fill=data.summable), EXACT_BUT_ZEROS),
-    Op("np.add.at(x, (z, z), 1); x", indexed((1,), fill=data.small), EXACT_BUT_ZEROS, WIDTHS),
+    # With an index for every axis, NumPy writes to a read-only array. The assignment raises first.
+    Op(
+        "x[...] = x; np.add.at(x, (z, z), 1); x",
+        indexed((1,), fill=data.small),
+        EXACT_BUT_ZEROS,
+        WIDTHS,
+    ),
 )
 
 TABLE = (
