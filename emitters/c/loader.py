@@ -35,7 +35,7 @@ def load(program: Program, source: str) -> Executable:
     for place in program.outputs:
         namespace[f"new_{names[place.buffer]}"] = host_allocator(place.buffer.dtype, place.layout)
 
-    def failure(status: int, detail: Any) -> Exception:
+    def failure(status: int, detail: Any) -> BaseException:
         if status == OUT_OF_MEMORY:
             return MemoryError(f"Unable to allocate {program.scratch_bytes:,} bytes of temporaries")
         step = program.steps[status - 1]

@@ -34,7 +34,8 @@ def run(graph: Graph, *inputs: Any) -> list[Any]:
             try:
                 result = node.op.evaluate(*operands)
             except Exception as error:
-                raise noted(error, node.location) from None
+                noted(error, node.location)
+                raise
             if node.results:
                 arrays[node.result] = np.asarray(result)
             for operand in set(node.operands):

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-import collections
+import contextlib
 import enum
 import functools
-import operator
+import itertools
 import types
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from refcomp.capture.containers import MAPPINGS, SEQUENCES, is_namedtuple
 from refcomp.capture.objects import (
     MISSING,
     Function,
@@ -20,6 +21,7 @@ from refcomp.capture.objects import (
     Super,
     Transparent,
     Unusable,
+    refuse_if_ours,
     writes_outside,
 )
 from refcomp.capture.outside import is_fixed
@@ -32,13 +34,6 @@ if TYPE_CHECKING:
     from refcomp.capture.tracer import Tracer
 
 _SLOTS = (types.MemberDescriptorType, types.GetSetDescriptorType)
-# Reading these containers has no side effect, so the guards may do it again on each call.
-_READABLE = (dict, list, tuple, collections.deque, types.MappingProxyType)
-_READS: dict[str, Any] = {
-    "__getitem__": operator.getitem,
-    "__len__": len,
-    "__contains__": operator.contains,
-}
 
 
 def get_attribute(tracer: Tracer, owner: Any, name: str) -> Any:
@@ -54,13 +49,13 @@ def get_attribute(tracer: Tracer, owner: Any, name: str) -> Any:
         case Instance():
             return _of_instance(tracer, owner, name)
         case Super():
-            return _bound(tracer, owner._instance, name, after=owner._after)
+            return class_member(tracer, owner._instance, name, after=owner._after)
         case Unusable():
             raise owner._not_an_array()
-        case enum.Enum() | tuple() if _is_python(lookup(type(owner), name)):
-            return _bound(tracer, owner, name)
         case enum.Enum():
             return _read(tracer, owner, owner, name)
+        case Method() if name == "__self__" and owner._first:
+            return owner._first[0]
         case Method() if name.startswith("_"):
             return tracer.attribute(owner.__func__, name)
     if type(owner).__module__.startswith("refcomp") or name in ("gi_frame", "__globals__"):
@@ -86,7 +81,9 @@ def _read(tracer: Tracer, real: Any, source: Any, name: str) -> Any:
 
 
 def _of_handle(tracer: Tracer, target: Any, name: str) -> Any:
-    if isinstance(target, np.ufunc) or target in (dict, int, float, str):
+    if name == "_make" and isinstance(target, type) and is_namedtuple(target):
+        return lambda items: tracer.call(tracer.handle(target), tuple(items), {})
+    if isinstance(target, np.ufunc) or target in (dict, int, float, str, itertools.chain):
         value = getattr(target, name)
         return tracer.handle(value) if callable(value) else value
     return _read(tracer, target, target, name)
@@ -112,7 +109,7 @@ def _class_attribute(
     return found, source
 
 
-def _bound(tracer: Tracer, instance: Any, name: str, after: type | None = None) -> Any:
+def class_member(tracer: Tracer, instance: Any, name: str, after: type | None = None) -> Any:
     """`instance.name`, where the class provides it."""
     is_class = after is not None and isinstance(instance, Handle)
     cls = instance._target if is_class else tracer.type_of(instance)
@@ -145,7 +142,13 @@ def _of_instance(tracer: Tracer, instance: Instance, name: str) -> Any:
         raise _unsupported_descriptor(cls, "__getattribute__", get_attribute)
     found = lookup(cls, name)
     if isinstance(found, property):
-        return _bound(tracer, instance, name)
+        try:
+            return class_member(tracer, instance, name)
+        except AttributeError as error:
+            refuse_if_ours(error)
+            if lookup(cls, "__getattr__") is MISSING:
+                raise
+            return call_special(tracer, instance, "__getattr__", name)
     if instance._source is None:
         if name == "__dict__":
             return instance._fields
@@ -153,9 +156,11 @@ def _of_instance(tracer: Tracer, instance: Instance, name: str) -> Any:
             return instance._fields[name]
     elif name in getattr(real, "__dict__", ()) and not hasattr(type(found), "__set__"):
         return _read(tracer, real, instance._source, name)
+    elif _is_containers(found):
+        return tracer.containers.method(instance, name)
     elif found is not MISSING:
         has_python_getter = isinstance(lookup(type(found), "__get__"), types.FunctionType)
-        if has_python_getter and not isinstance(found, Transparent):
+        if has_python_getter and not isinstance(found, Transparent | enum.property):
             raise _unsupported_descriptor(cls, name, found)
         return _read(tracer, real, instance._source, name)
     if found is MISSING and lookup(cls, "__getattr__") is not MISSING:
@@ -164,15 +169,15 @@ def _of_instance(tracer: Tracer, instance: Instance, name: str) -> Any:
         return call_special(tracer, instance, "__getattr__", name)
     if instance._source:
         return _read(tracer, real, instance._source, name)
-    return _bound(tracer, instance, name)
+    return class_member(tracer, instance, name)
 
 
 def set_attribute(tracer: Tracer, owner: Any, name: str, value: Any, raw: bool = False) -> None:
     """`owner.name = value`; MISSING deletes. `raw` is for `object.__setattr__`."""
-    if not isinstance(owner, Instance) or owner._source is not None:
-        if isinstance(owner, Traced):
-            raise RefcompError(f"An array's .{name} cannot be assigned to.", "Make a new array.")
-        raise writes_outside(f"the attribute {tracer.outside.origin(owner) or ''}.{name}")
+    if isinstance(owner, Traced):
+        raise RefcompError(f"An array's .{name} cannot be assigned to.", "Make a new array.")
+    if not isinstance(owner, Instance):
+        return _require_same(tracer, owner, name, value)
     found, source = _class_attribute(tracer, owner._class, name)
     if not raw and isinstance(lookup(owner._class, "__setattr__"), types.FunctionType):
         call_special(tracer, owner, "__setattr__", name, value)
@@ -182,10 +187,26 @@ def set_attribute(tracer: Tracer, owner: Any, name: str, value: Any, raw: bool =
         tracer.call(tracer.outside.read(found, source, "fset"), (owner, value), {})
     elif hasattr(type(found), "__set__") and not isinstance(found, _SLOTS):
         raise _unsupported_descriptor(owner._class, name, found)
+    elif owner._source:
+        _require_same(tracer, owner, name, value)
     elif value is not MISSING:
         owner._fields[name] = value
     elif owner._fields.pop(name, MISSING) is MISSING:
         raise AttributeError(name)
+
+
+def _require_same(tracer: Tracer, owner: Any, name: str, value: Any) -> None:
+    """Putting back what is there changes nothing, so `self.weights -= step` works."""
+    with contextlib.suppress(AttributeError):
+        if tracer.attribute(owner, name) is value:
+            return
+    raise writes_outside(f"the attribute {tracer.outside.origin(owner) or ''}.{name}")
+
+
+def _is_containers(found: Any) -> bool:
+    """Whether this is a method of dict, list or their kin."""
+    owner = getattr(found, "__objclass__", object)
+    return callable(found) and issubclass(owner, MAPPINGS + SEQUENCES)
 
 
 def call_special(
@@ -195,7 +216,7 @@ def call_special(
     cls, source = instance._class, instance._source
     found, _ = _class_attribute(tracer, cls, name)
     if _is_python(found):
-        return tracer.call(_bound(tracer, instance, name), args, kwargs)
+        return tracer.call(class_member(tracer, instance, name), args, kwargs)
     if name in ("__eq__", "__ne__") and found is lookup(object, name):
         if _is_python(lookup(cls, "__eq__")):
             return not call_special(tracer, instance, "__eq__", *args)
@@ -205,35 +226,21 @@ def call_special(
             return lookup(cls, "__len__") is MISSING or len(instance) > 0
         if name == "__iter__" and lookup(cls, "__getitem__") is not MISSING:
             return _by_position(instance)
+        if name == "__reversed__" and lookup(cls, "__getitem__") is not MISSING:
+            return (instance[k] for k in reversed(range(len(instance))))  # type: ignore[index]
         if name == "__contains__":
             return any(item is args[0] or item == args[0] for item in instance)  # type: ignore[attr-defined]
         if len(args) == 1 and "item" not in name:
             return NotImplemented
         raise TypeError(f"{cls.__name__!r} object does not support {name}")
-    if source and issubclass(cls, _READABLE) and lookup(cls, "__missing__") is MISSING:
-        if name in ("__setitem__", "__delitem__"):
-            raise writes_outside(f"the {cls.__name__} {source}")
-        if name == "__iter__":
-            return iter(
-                tracer.outside.lift(list(instance._real), tracer.outside.source("list({})", source))
-            )
-        if name in _READS and all(type(x) in (int, str) for x in args):
-            return _read_container(tracer, instance, _READS[name], args)
+    if source and _is_containers(found):
+        return tracer.containers.method(instance, name)(*args)
+    if name in ("__str__", "__format__") and found is lookup(object, name):
+        return call_special(tracer, instance, "__repr__" if name == "__str__" else "__str__")
     raise RefcompError(
         f"{source or 'This object'} is a {cls.__name__}, whose {name} cannot be traced.",
         "Use it outside the compiled function, and pass in plain arrays and numbers.",
     )
-
-
-def _read_container(tracer: Tracer, instance: Instance, read: Any, args: tuple[Any, ...]) -> Any:
-    source = tracer.outside.source(
-        "{}({}" + ", {}" * len(args) + ")", read, instance._source, *args
-    )
-    try:
-        return tracer.outside.lift(read(instance._real, *args), source)
-    except LookupError:
-        tracer.outside.guard("list({}) == {}", instance._source, list(instance._real))
-        raise
 
 
 def _by_position(instance: Any) -> Any:

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from refcomp.capture.calls import floating_point_errors
+from refcomp.capture.intrinsics import floating_point_errors, ignores_float_errors
 from refcomp.capture.objects import refuse_if_ours
 from refcomp.capture.outside import Input
 from refcomp.capture.overlap import SharingTest, spanning
@@ -64,10 +64,8 @@ def capture(
         refusal = error if isinstance(error, RefcompError) else too_deep()
         refusal.location = refusal.location or tracer.location_of(error)
         raise refusal from None
-
-
-def ignores_float_errors() -> bool:
-    return set(np.geterr().values()) <= {"ignore", "warn", "print"}
+    finally:
+        tracer.outside.release()
 
 
 def _guard_error_modes(tracer: Tracer) -> None:
@@ -96,10 +94,10 @@ def _run(tracer: Tracer, function: Any, args: tuple[Any, ...], kwargs: dict[str,
         return tracer.call(callee, tuple(positional), keywords)
     except (RefcompError, RecursionError):
         raise
-    except Exception as error:  # the program's own, so every such call raises it at this point
+    except (Exception, SystemExit) as error:  # the program's own, so each such call raises it here
         tracer.line = tracer.location_of(error)
         refuse_if_ours(error)
-        tracer.recorder.add_effect(ops.Raise(error.with_traceback(None)))
+        tracer.recorder.add_effect(ops.Raise(ops.effects.bare_copy(error)))
         return None
 
 
@@ -115,7 +113,8 @@ def _positional_names(function: Any, count: int) -> list[str]:
 
 def _finish(tracer: Tracer, location: Location, returned: Any) -> Capture:
     outside = tracer.outside
-    outside.require_unchanged()
+    tracer.containers.require_unchanged()
+    outside.finish()
     on_device = any(given.value.type.device != "cpu" for given in outside.inputs.values())
     results = Results(tracer, on_device)
     result = results.build(returned)

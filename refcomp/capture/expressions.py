@@ -164,7 +164,9 @@ class Expressions:
             if isinstance(op, ast.Is | ast.IsNot):
                 result = self.tracer.is_same(left, right) == isinstance(op, ast.Is)
             elif isinstance(op, ast.In | ast.NotIn):
-                result = (left in right) == isinstance(op, ast.In)
+                items = right if type(right) in (list, tuple) and isinstance(left, Traced) else ()
+                is_among = any(self.tracer.is_same(left, item) for item in items) or left in right
+                result = is_among == isinstance(op, ast.In)
             else:
                 result = _operator(op)(left, right)
             left = right
@@ -233,7 +235,7 @@ class Expressions:
             raise ValueError("cannot delete array elements")
         else:
             del owner[key]
-        self.tracer.outside.require_unchanged(owner)
+        self.tracer.containers.require_unchanged(owner)
 
 
 def _operator(op: ast.AST) -> Any:

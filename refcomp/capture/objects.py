@@ -6,6 +6,7 @@ attributes start with an underscore, to keep out of the way of the user's.
 
 from __future__ import annotations
 
+import enum
 import re
 import traceback
 import types
@@ -91,10 +92,20 @@ class Handle(StandIn):
     def __repr__(self) -> str:
         return repr(self._target)
 
-    def __getitem__(self, key: Any) -> Any:
-        raise RefcompError(f"{self._target!r} cannot be indexed here.", "Look it up outside.")
+    def _members(self) -> dict[str, Any]:
+        if not issubclass(type(self._target), enum.EnumType):
+            raise RefcompError(f"{self._target!r} cannot be indexed here.", "Look it up outside.")
+        names = [n for n, member in self._target.__members__.items() if member.name == n]
+        return {name: self._tracer.attribute(self, name) for name in names}
 
-    __iter__ = __len__ = __contains__ = lambda self, *_: self[0]
+    def __getitem__(self, name: str) -> Any:
+        return self._members()[name]
+
+    def __iter__(self) -> Any:
+        return iter(self._members().values())
+
+    def __len__(self) -> int:
+        return len(self._members())
 
     def __bool__(self) -> bool:
         return True
@@ -116,6 +127,12 @@ class Function(StandIn):
     def __init__(self, tracer: Tracer, real: types.FunctionType, source: Source) -> None:
         super().__init__(tracer, _real=real, _source=source)
 
+    def __eq__(self, other: object) -> bool:
+        return self._tracer.is_same(self, other)
+
+    def __hash__(self) -> int:
+        return self._tracer.outside.hash_of(self)
+
 
 class Method:
     """A function with its first arguments given."""
@@ -127,7 +144,11 @@ class Method:
         return self.__func__(*self._first, *args, **kwargs)
 
     def __eq__(self, other: object) -> bool:
-        raise RefcompError("Methods cannot be compared here.", "Compare them outside.")
+        parts = (other.__func__, other._first) if isinstance(other, Method) else None
+        return (self.__func__, self._first) == parts
+
+    def __hash__(self) -> int:
+        return hash((self.__func__, self._first))
 
 
 class Instance(StandIn):
@@ -156,7 +177,7 @@ class Instance(StandIn):
     def __hash__(self) -> int:
         if any("__hash__" in vars(base) for base in self._class.__mro__[:-1]):
             return int(self._tracer.call_special(self, "__hash__"))
-        return id(self)
+        return self._tracer.outside.hash_of(self)
 
 
 class Super(StandIn):
@@ -187,7 +208,14 @@ _OTHERS = """lt le gt ge eq ne neg pos abs invert bool len iter next reversed co
 
 
 def _forward(name: str) -> None:
-    setattr(Instance, name, lambda self, *args: self._tracer.call_special(self, name, *args))
+    def method(self: Instance, *args: Any) -> Any:
+        result = self._tracer.call_special(self, name, *args)
+        # Python asks the right operand only if its class differs, and here both are Instance.
+        if result is NotImplemented and name[2:-2] in _BINARY and isinstance(args[0], Instance):
+            return self._tracer.call_special(args[0], f"__r{name[2:]}", self)
+        return result
+
+    setattr(Instance, name, method)
     setattr(Unusable, name, Unusable.__getattr__)
 
 
@@ -207,14 +235,13 @@ _STAND_INS = "Traced HostScalar ScalarInput Foreign StandIn Handle Function Meth
 _STAND_IN_NAMES = re.compile(rf"['\s.]({_STAND_INS.replace(' ', '|')}|Closure|Unusable)\b")
 
 
-def refuse_if_ours(error: Exception) -> None:
+def refuse_if_ours(error: BaseException) -> None:
     """Tell apart an exception that the plain function would not have raised."""
     *_, (frame, _) = traceback.walk_tb(error.__traceback__)
     module = frame.f_globals.get("__name__", "") if type(frame.f_globals) is dict else ""
-    if module == "refcomp.capture.statements" and frame.f_code.co_name in ("throw", "execute"):
-        if not isinstance(error, TypeError):
-            return  # a raise or an assert of the program's
-    elif isinstance(error, AssertionError) and module.startswith("refcomp."):
+    if module == "refcomp.capture.statements" and frame.f_code.co_name == "throw":
+        return  # a raise or an assert of the program's
+    if isinstance(error, AssertionError) and module.startswith("refcomp."):
         raise RefcompError(
             "refcomp failed on this line, which is a bug in refcomp.",
             "Please report it. REFCOMP_DISABLE=1 runs the plain function meanwhile.",

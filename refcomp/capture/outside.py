@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import collections
 import enum
-import functools
 import keyword
+import operator
 import types
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,21 +12,21 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from refcomp.capture.containers import is_namedtuple
 from refcomp.capture.objects import (
     Function,
     Instance,
     Method,
     Transparent,
     Unusable,
-    writes_outside,
 )
-from refcomp.capture.sources import Guard, Source
+from refcomp.capture.sources import Guard, Source, listed
 from refcomp.errors import RefcompError
 from refcomp.ir.graph import Value
 from refcomp.ir.layout import Layout
 from refcomp.ir.terms import Term
 from refcomp.ir.types import Type, is_supported
-from refcomp.numpy_api.dispatch import is_numpy
+from refcomp.numpy_api.dispatch import is_numpy, is_on_host, on_host
 from refcomp.numpy_api.traced import HostScalar, Storage, Traced
 from refcomp.runtime import devices
 
@@ -37,9 +36,9 @@ if TYPE_CHECKING:
 # Each guard is checked on every call; this many take about a millisecond.
 MAX_GUARDS = 30_000
 
-_SINGLETONS = (type(None), type(...), bool, enum.Enum)
-_VALUES = (int, str, bytes, range, np.dtype, np.str_, types.UnionType, frozenset)
-_CONTAINERS = (list, tuple, dict, collections.OrderedDict, set)
+_SINGLETONS = (type(None), type(...), type(NotImplemented), bool, np.iinfo, np.finfo)
+_VALUES = (int, complex, str, bytes, range, np.str_, types.UnionType)
+_COPIED = (list, tuple, set, frozenset)
 
 
 @dataclass(frozen=True)
@@ -54,12 +53,12 @@ class Input:
 class InputStorage(Storage):
     outside: Outside
     source: Source
-    example: Any
 
     def is_writeable(self) -> bool:
-        on_host = isinstance(self.example, np.ndarray)
-        writeable: bool = self.example.flags.writeable if on_host else self.example.writeable
-        flag = "{}.flags.writeable" if on_host else "{}.writeable"
+        example = self.outside.inputs[self.source].example
+        is_host = isinstance(example, np.ndarray)
+        writeable: bool = example.flags.writeable if is_host else example.writeable
+        flag = "{}.flags.writeable" if is_host else "{}.writeable"
         self.outside.guard(flag if writeable else "not " + flag, self.source)
         if writeable and self.layout.may_overlap_itself:
             raise RefcompError(
@@ -116,9 +115,9 @@ class Outside:
         self._seen_ints = seen_ints  # by earlier compilations; None for one that has changed
         self._sources: dict[Any, Source] = {}
         self._lifted: dict[Source, Any] = {}
-        self._stand_ins: dict[int, tuple[Any, Any]] = {}  # by id: the real object and its stand-in
-        self._origins: dict[int, Source] = {}  # by the stand-in's id
-        self._snapshots: dict[int, tuple[Any, list[Any]]] = {}
+        self._stand_ins: dict[int, Any] = {}  # by the real object's id
+        self._origins: dict[int, tuple[Source, Any, Any]] = {}  # by the stand-in's id
+        self._hashed: dict[Source, None] = {}
 
     def source(self, code: str, *parts: Any, name: str = "") -> Source:
         """The one source for this expression, so that nothing is read or guarded twice."""
@@ -154,13 +153,37 @@ class Outside:
 
     def origin(self, stand_in: Any) -> Source | None:
         """Where the object came from, if it stands for one from outside."""
-        return self._origins.get(id(stand_in))
+        return self._origins[id(stand_in)][0] if id(stand_in) in self._origins else None
 
     def same(self, a: Any, b: Any) -> bool:
         """`a is b`."""
-        if a is not b and (first := self.origin(a)) and (second := self.origin(b)):
-            self.guard("{} is not {}", first, second)
-        return a is b
+        if isinstance(a, ScalarInput) or isinstance(b, ScalarInput):
+            is_possible = is_on_host(a) and is_on_host(b)
+            return is_possible and a is not None and b is not None and on_host(operator.is_, a, b)
+        if a is b or id(a) not in self._origins or id(b) not in self._origins:
+            return a is b
+        (first, real_a, _), (second, real_b, _) = self._origins[id(a)], self._origins[id(b)]
+        self.guard("{} is {}" if real_a is real_b else "{} is not {}", first, second)
+        return real_a is real_b
+
+    def hash_of(self, stand_in: Any) -> int:
+        """A hash by identity. A set or a dict then relies on the objects staying distinct."""
+        if source := self.origin(stand_in):
+            self._hashed[source] = None
+        return id(stand_in)
+
+    def finish(self) -> None:
+        if len(self._hashed) > 1:
+            distinct = listed("len(set(map(id, [*])))", list(self._hashed))
+            self.guard("{} == {}", distinct, len(self._hashed))
+
+    def release(self) -> None:
+        """Let go of the caller's objects now: stand-ins are in cycles, and would hold them long."""
+        for _, _, stand_in in self._origins.values():
+            if isinstance(stand_in, Instance | Function):
+                object.__setattr__(stand_in, "_real", None)
+        for table in (self.inputs, self._stand_ins, self._origins):
+            table.clear()
 
     def lift(self, value: Any, source: Source, varies: bool = False) -> Any:
         """What the traced program sees when it reads `value` at `source`."""
@@ -170,11 +193,12 @@ class Outside:
 
     def _lift(self, value: Any, source: Source, varies: bool) -> Any:
         cls = type(value)
-        if issubclass(cls, _SINGLETONS) or is_fixed(value):
+        if issubclass(cls, _SINGLETONS) or is_plain_enum(value) or is_fixed(value):
             self.guard("{} is {}", source, value)
-            return value if issubclass(cls, _SINGLETONS) else self.tracer.handle(value)
+            return self.tracer.handle(value) if is_fixed(value) else value
+        # Python shares equal tuples as it sees fit, so their identity is guarded only if asked for.
         if cls is not tuple and id(value) in self._stand_ins:
-            stand_in = self._stand_ins[id(value)][1]
+            stand_in = self._stand_ins[id(value)]
             self.guard("{} is {}", source, self.origin(stand_in))
             return stand_in
         self.guard("type({}) is {}", source, cls)
@@ -183,16 +207,16 @@ class Outside:
         if cls is int and (varies or self._has_changed(source, value)) and abs(value) < 2**63:
             self.guard("abs({}) < {}", source, 2**63)
             return ScalarInput(self, value, source)
-        if cls in (*_VALUES, complex) or isinstance(value, np.dtype):
+        if cls in _VALUES or isinstance(value, np.dtype):
             self.guard_value(source, value)
             return value
         if cls is slice:
             return slice(*(self.read(value, source, end) for end in ("start", "stop", "step")))
         if cls is types.MethodType:
             return Method(*(self.read(value, source, part) for part in ("__func__", "__self__")))
-        if cls in _CONTAINERS or (issubclass(cls, tuple) and hasattr(cls, "_make")):
-            return self._lift_container(value, source)
-        return self._remember(value, self._lift_object(value, source), source)
+        if cls in _COPIED or is_namedtuple(cls):
+            return self.tracer.containers.copy(value, source)
+        return self.remember(value, self._lift_object(value, source), source)
 
     def read(self, owner: Any, source: Any, name: str) -> Any:
         return self.lift(getattr(owner, name), self.attribute(source, name))
@@ -202,9 +226,9 @@ class Outside:
             self._seen_ints[str(source)] = None
         return self._seen_ints[str(source)] is None
 
-    def _remember(self, value: Any, stand_in: Any, source: Source) -> Any:
-        self._stand_ins[id(value)] = (value, stand_in)
-        self._origins[id(stand_in)] = source
+    def remember(self, value: Any, stand_in: Any, source: Source) -> Any:
+        self._stand_ins[id(value)] = stand_in
+        self._origins[id(stand_in)] = (source, value, stand_in)  # both kept, so no id is reused
         return stand_in
 
     def _lift_object(self, value: Any, source: Source) -> Any:
@@ -220,15 +244,8 @@ class Outside:
             return Function(self.tracer, value, source)
         if isinstance(value, Transparent):
             return Method(self.read(value, source, "__wrapped__"))
-        if type(value) is functools.partial:
-            function, args, keywords = (
-                self.read(value, source, n) for n in ("func", "args", "keywords")
-            )
-            return functools.partial(function, *args, **keywords)
-        if type(value) is types.BuiltinMethodType and type(value.__self__) in (
-            *_CONTAINERS,
-            np.ndarray,
-        ):
+        owner = value.__self__ if type(value) is types.BuiltinMethodType else None
+        if type(owner) in (*_COPIED, dict, np.ndarray, np.ufunc):
             self.guard("{}.__name__ == {}", source, value.__name__)
             return self.tracer.attribute(self.read(value, source, "__self__"), value.__name__)
         return Instance(self.tracer, type(value), value, source)
@@ -239,49 +256,15 @@ class Outside:
             return Unusable(f"{source} {problem[0]}.", problem[1])
         for name in ("dtype", "shape", "strides"):
             self.guard("{}." + name + " == {}", source, getattr(array, name))
-        on_host = isinstance(array, np.ndarray)
-        if on_host:
+        is_host = isinstance(array, np.ndarray)
+        if is_host:
             self.guard("{}.flags.aligned", source)
         layout = Layout(array.shape, tuple(stride // array.itemsize for stride in array.strides))
-        device = "cpu" if on_host else array.device
+        device = "cpu" if is_host else array.device
         value = Value(Type(array.dtype, array.shape, device=device), str(source))
         self.add_input(value, layout, source, array)
-        storage = InputStorage(value, layout, outside=self, source=source, example=array)
+        storage = InputStorage(value, layout, outside=self, source=source)
         return Traced(self.tracer.recorder, storage)
-
-    def _lift_container(self, value: Any, source: Source) -> Any:
-        """A real container of stand-ins, so that Python's own functions work on it."""
-
-        def item(key: Any) -> Any:
-            return self.lift(value[key], self.source("{}[{}]", source, key))
-
-        if isinstance(value, dict | set) and not all(map(_is_plain_key, value)):
-            return self._remember(value, Instance(self.tracer, type(value), value, source), source)
-        if isinstance(value, dict | set):
-            self.guard("list({}) == {}", source, list(value))
-            if not all(type(key) is str for key in value):  # 1 == 1.0 == True
-                self.guard("repr(list({})) == {}", source, repr(list(value)))
-        else:
-            self.guard("len({}) == {}", source, len(value))
-        if isinstance(value, tuple):
-            shadow = tuple.__new__(type(value), map(item, range(len(value))))
-            return self._remember(value, shadow, source) if hasattr(value, "_make") else shadow
-        copy = self._remember(value, type(value)(), source)  # first, in case it contains itself
-        if isinstance(value, list):
-            copy.extend(map(item, range(len(value))))
-        else:
-            copy.update(value if isinstance(value, set) else {key: item(key) for key in value})
-        self._snapshots[id(copy)] = (copy, _contents(copy))
-        return copy
-
-    def require_unchanged(self, *containers: Any) -> None:
-        """Refuse if the program changed one of these outside containers, or by default any."""
-        for key in map(id, containers) if containers else self._snapshots:
-            if key in self._snapshots:
-                container, before = self._snapshots[key]
-                now = _contents(container)
-                if len(now) != len(before) or any(a is not b for a, b in zip(now, before)):
-                    raise writes_outside(f"the {type(container).__name__} {self._origins[key]}")
 
 
 _CONVERT = "Convert it with astype to bool, an integer or a float, in native byte order."
@@ -314,11 +297,12 @@ def is_fixed(value: Any) -> bool:
     )
 
 
-def _is_plain_key(key: Any) -> bool:
-    if type(key) is tuple:
-        return all(map(_is_plain_key, key))
-    return isinstance(key, (*_SINGLETONS, *_VALUES, float, np.generic)) or is_fixed(key)
-
-
-def _contents(container: Any) -> list[Any]:
-    return [*container, *container.values()] if isinstance(container, dict) else list(container)
+def is_plain_enum(value: Any) -> bool:
+    """A member of an enum that has no methods or properties, which the tracer would have to see."""
+    if not isinstance(value, enum.Enum):
+        return False
+    members = (
+        x for base in type(value).__mro__ if base.__module__ != "enum" for x in vars(base).values()
+    )
+    functions = (getattr(x, "fget", getattr(x, "__func__", x)) for x in members)
+    return not any(isinstance(f, types.FunctionType) and f.__module__ != "enum" for f in functions)

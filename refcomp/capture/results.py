@@ -62,7 +62,7 @@ class Results:
             pairs = [Source("({}, {})", (self.build(k), self.build(v))) for k, v in x.items()]
             return listed("{}([*])", [cls, *pairs])
         if isinstance(x, tuple) and hasattr(x, "_make"):
-            return listed("{}._make([*])", [cls, *map(self.build, x)])
+            return listed("{}._make([*])", [self._tracer.type_of(x), *map(self.build, x)])
         if isinstance(x, Instance):
             return Source("{}({}, {})", (instance_with, x._class, self._build(x._fields)))
         name = self._tracer.type_of(x).__name__

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import builtins
+import contextlib
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -78,6 +79,9 @@ class Scope:
     def store(self, name: str, value: Any) -> None:
         """Assign, or with MISSING delete."""
         if (owner := self._owner(name)) is None or name in owner.global_names:
+            with contextlib.suppress(NameError):
+                if self.load(name) is value:  # as after `array += 1`
+                    return
             raise writes_outside(f"the variable {name}")
         if value is MISSING:
             self.load(name)

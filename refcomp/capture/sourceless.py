@@ -11,12 +11,13 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
-from refcomp.capture.objects import Function, Handle, writes_outside
+from refcomp.capture.objects import Function, Handle, Instance, StandIn, Super, writes_outside
 from refcomp.capture.scopes import OuterScope, is_empty
 from refcomp.errors import Location, RefcompError
 
 _GET_SOURCE = "Define the function in a file or a notebook, where its source can be read."
 _REVEALING = {"__class__", "__dict__", "__globals__", "__closure__", "__code__"}
+_REVEALING |= {*StandIn.__slots__, *Handle.__slots__, *Instance.__slots__, *Super.__slots__}
 
 
 class TracedGlobals(dict[str, Any]):
@@ -43,6 +44,9 @@ def rebound(function: Function, defaults: Any, keyword_defaults: Any) -> types.F
     """The same code, reading all that is outside it through the tracer."""
     real, scope = function._real, OuterScope(function)
     for error in _obstacles(real.__code__, set(real.__code__.co_freevars)):
+        if not function._tracer.is_users(real.__code__.co_filename):
+            cause = f"{real.__qualname__}() cannot be traced."
+            raise RefcompError(cause, "Call it outside the compiled function.")
         raise error
     cells = tuple(
         types.CellType() if is_empty(cell) else types.CellType(scope.load(name))
@@ -73,14 +77,16 @@ def _obstacle(
     if action in ("STORE", "DELETE"):
         if place == "GLOBAL" or (place == "DEREF" and this.argval in outer_names):
             return writes_outside(f"the variable {this.argval}")
-    is_singleton = before.opname == "LOAD_CONST" or before.argval == "_HAS_DEFAULT_FACTORY"
+    is_singleton = before.opname == "LOAD_CONST" or "_HAS_DEFAULT_FACTORY" in str(before.argval)
     if this.opname == "IS_OP" and not is_singleton:
         what = "`is`, other than with None, True or False,"
     elif this.opname == "PUSH_EXC_INFO" and after.opname != "WITH_EXCEPT_START":
         what = "A try statement"
-    elif this.opname in ("MATCH_CLASS", "LOAD_BUILD_CLASS", "LOAD_SUPER_ATTR"):
+    elif this.opname in ("MATCH_CLASS", "LOAD_BUILD_CLASS", "LOAD_SUPER_ATTR") or (
+        this.opname == "LOAD_GLOBAL" and this.argval == "super"
+    ):
         what = "A class, a class pattern or super()"
-    elif this.opname == "LOAD_ATTR" and this.argval in _REVEALING:
+    elif this.opname in ("LOAD_ATTR", "LOAD_METHOD", "STORE_ATTR") and this.argval in _REVEALING:
         what = f"The attribute {this.argval}"
     else:
         return None

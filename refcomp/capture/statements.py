@@ -6,9 +6,10 @@ import ast
 import contextlib
 import enum
 import functools
+import itertools
 import operator
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,6 +18,7 @@ from refcomp.capture.objects import MISSING, Instance, refuse_if_ours, unwrapped
 from refcomp.capture.scopes import Scope
 from refcomp.capture.syntax import FunctionNode, local_names, parameters
 from refcomp.errors import RefcompError
+from refcomp.numpy_api.traced import Traced
 
 
 class Jump(enum.Enum):
@@ -117,13 +119,8 @@ class Frame(Expressions):
                 return Jump.RETURN
             case ast.If(test, body, otherwise):
                 return self.run(body if self.apply(test, bool, self.evaluate(test)) else otherwise)
-            case ast.For(target, items):
-                assign = functools.partial(self.assign, target)
-                return self.loop(node, map(assign, self.evaluate(items)))
-            case ast.While(test):
-                return self.loop(
-                    node, iter(lambda: self.apply(test, bool, self.evaluate(test)), False)
-                )
+            case ast.For() | ast.While():
+                return self.loop(node)
             case ast.Break():
                 return Jump.BREAK
             case ast.Continue():
@@ -143,9 +140,11 @@ class Frame(Expressions):
                 self.scope.store(self.mangled(name), function)
             case ast.Assert(test, message):
                 if __debug__ and not self.evaluate(test):
-                    raise AssertionError(*([str(self.evaluate(message))] if message else []))
-            case ast.Raise(error, _):
-                self.throw(error)
+                    self.throw(AssertionError(*([str(self.evaluate(message))] if message else [])))
+            case ast.Raise(None):
+                self.throw(self.handling[-1] if self.handling else RuntimeError("No exception"))
+            case ast.Raise(ast.expr() as error, cause):
+                self.throw(self.evaluate(error), self.evaluate(cause) if cause else None)
             case ast.Try():
                 return self.attempt(node)
             case ast.With(items, body):
@@ -172,14 +171,19 @@ class Frame(Expressions):
             case _:
                 old, store = self.evaluate(node.target), functools.partial(self.assign, node.target)
         in_place = getattr(operator, f"__i{OPERATORS[type(node.op)]}__")
-        new = self.apply(node, in_place, old, self.evaluate(node.value))
-        self.tracer.outside.require_unchanged(old)
-        # Putting the same object back is no change, so `self.x += 1` works on an outside array.
-        if new is not old or isinstance(node.target, ast.Subscript):
-            store(new)
+        operand = self.evaluate(node.value)
+        if isinstance(old, list) and isinstance(operand, Traced) and isinstance(node.op, ast.Mult):
+            operand = operand.concrete()  # or else Python would ask the operand, and get a new list
+        new = self.apply(node, in_place, old, operand)
+        self.tracer.containers.require_unchanged(old)
+        store(new)
 
-    def loop(self, node: ast.For | ast.While, turns: Iterator[Any]) -> Jump | None:
-        for _ in turns:
+    def loop(self, node: ast.For | ast.While) -> Jump | None:
+        for item in self.evaluate(node.iter) if isinstance(node, ast.For) else itertools.count():
+            if isinstance(node, ast.For):
+                self.assign(node.target, item)
+            elif not self.apply(node, bool, self.evaluate(node.test)):
+                break
             match self.run(node.body):
                 case Jump.BREAK:
                     return None
@@ -207,10 +211,10 @@ class Frame(Expressions):
                     return fits and all(map(self.matches, parts, value))
         raise unsupported_syntax(pattern)
 
-    def throw(self, node: ast.expr | None) -> None:
-        if node is None:
-            raise self.handling[-1] if self.handling else RuntimeError("No exception to reraise")
-        raise unwrapped(self.evaluate(node))
+    def throw(self, error: Any, cause: Any = None) -> None:
+        if cause is None:
+            raise unwrapped(error)
+        raise unwrapped(error) from unwrapped(cause)
 
     def attempt(self, node: ast.Try) -> Jump | None:
         try:

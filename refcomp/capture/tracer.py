@@ -11,7 +11,10 @@ import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
+
 from refcomp.capture import attributes, calls, sourceless
+from refcomp.capture.containers import Containers
 from refcomp.capture.objects import Function, Handle, Instance, Method, Unusable, unwrapped
 from refcomp.capture.outside import Outside
 from refcomp.capture.statements import Closure
@@ -25,19 +28,22 @@ MAX_STEPS = 500_000  # a few seconds of interpreting
 
 class Tracer:
     def __init__(self, location: Location, seen_ints: dict[str, int | None]) -> None:
+        self._handles: dict[int, Handle] = {}
         self.recorder = _LocatingRecorder(self, location)
         self.outside = Outside(self, seen_ints)
-        self.inlined: dict[Function, Callable[..., Any]] = {}
+        self.containers = Containers(self)
+        self.recorder.namespace = self.handle(np)
+        self.inlined: dict[int, Callable[..., Any]] = {}  # by the id of the stand-in
         self.has_sourceless = False
         self.line = self.last_return = location  # of the interpreter
         self._root_file = location.file
-        self._handles: dict[int, Handle] = {}
         self._depth = self._steps = 0
 
     call = calls.call
     attribute = attributes.get_attribute
     set_attribute = attributes.set_attribute
     call_special = attributes.call_special
+    class_member = attributes.class_member
 
     def handle(self, target: Any) -> Handle:
         if id(target) not in self._handles:
@@ -59,7 +65,8 @@ class Tracer:
                 return types.MethodType
             case Unusable():
                 raise x._not_an_array()
-        return type(x)
+        cls: type = getattr(type(x), "__stands_for__", type(x))
+        return cls
 
     def is_same(self, a: Any, b: Any) -> bool:
         if isinstance(a, Handle) or isinstance(b, Handle):
@@ -69,8 +76,12 @@ class Tracer:
     def move_to(self, file: str, line: int, function: str) -> None:
         """Note the current line, unless it is a library's: errors name the user's."""
         if line != self.line.line or file != self.line.file:
-            if file == self._root_file or not _is_library(file):
+            if self.is_users(file):
                 self.line = Location(file, line, function)
+
+    def is_users(self, file: str) -> bool:
+        # dataclasses compiles the methods that it writes under the name <string>.
+        return file == self._root_file or not (file == "<string>" or _is_library(file))
 
     def location_of(self, error: BaseException) -> Location:
         frames = reversed(list(traceback.walk_tb(error.__traceback__)))
@@ -82,9 +93,7 @@ class Tracer:
         return self._users(sourceless.innermost_location(traceback.walk_stack(sys._getframe())))
 
     def _users(self, location: Location | None) -> Location:
-        if location is None or (location.file != self._root_file and _is_library(location.file)):
-            return self.line
-        return location
+        return location if location and self.is_users(location.file) else self.line
 
     def count_step(self) -> None:
         self._steps += 1

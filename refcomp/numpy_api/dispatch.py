@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import functools
 import inspect
 from collections.abc import Callable, Iterator
@@ -45,6 +46,8 @@ def call(recorder: Recorder, function: Function, args: tuple[Any, ...], kwargs: 
     takes_scalars = isinstance(function, np.ufunc) or is_scalar_type(function)
     if takes_scalars and not kwargs and all(map(is_on_host, args)):
         return on_host(function, *args)
+    if function in (np.isclose, np.allclose) and all(map(is_on_host, args)):
+        return on_host(functools.partial(function, **concrete(kwargs)), *args)
     if isinstance(ufunc := getattr(function, "__self__", None), np.ufunc):
         function, args = getattr(np.ufunc, function.__name__), (ufunc, *args)
     elif is_scalar_type(function):
@@ -76,7 +79,7 @@ def _refuse_arguments(function: Function, args: Any, kwargs: Any, error: TypeErr
 
 
 def is_on_host(x: Any) -> bool:
-    return x is None or isinstance(x, HostScalar | bool | int | float | complex | str | np.generic)
+    return x is None or isinstance(x, (HostScalar, int, float, complex, str, np.generic, enum.Enum))
 
 
 def on_host(function: Function, *operands: Any) -> Any:

@@ -52,7 +52,9 @@ def _operate(name: str, ufunc: Any, self: Traced, *operands: Any, out: Any = Non
             and (self.kind is Kind.PYTHON or x._has_operators())
         ):
             return NotImplemented
-    python_operator = divmod if name == "divmod" else getattr(operator, f"__{name}__")
+    python_operator: Any = {"divmod": divmod, "pow": pow}.get(name) or getattr(
+        operator, f"__{name}__"
+    )
     if all(map(is_on_host, operands)):
         return on_host(python_operator, *operands)
     if self.kind is not Kind.ARRAY and any(isinstance(x, list | tuple) for x in operands):
@@ -121,7 +123,7 @@ def __array_function__(self: Traced, function: Any, types: Any, args: Any, kwarg
 
 @_method
 def __array_namespace__(self: Traced, *, api_version: str | None = None) -> Any:
-    return np
+    return self.recorder.namespace
 
 
 @_method

@@ -19,6 +19,7 @@ MAX_NODES = 50_000
 class Recorder(Builder):
     def __init__(self, location: Location) -> None:
         super().__init__(location)
+        self.namespace: Any = np  # what the traced program is given for the numpy module
         self.uncatchable = ""  # set inside `try`, where a run-time error could not be handled
         self._roots: dict[Value, Value] = {}  # for each view, the value that owns the memory
         self._claimed: set[Value] = set()

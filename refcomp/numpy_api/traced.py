@@ -241,8 +241,10 @@ def operand(recorder: Recorder, x: Any) -> Traced:
     """Whatever NumPy accepts in place of an array. Scalars stay scalars."""
     if isinstance(x, Traced):
         return x
-    if isinstance(x, bool | int | float | complex | np.generic):
+    if type(x) in (bool, int, float, complex) or isinstance(x, np.generic):
         return HostScalar(recorder, x)
+    if isinstance(x, int | float):  # an IntEnum, say: to NumPy only the exact types are weak
+        return HostScalar(recorder, np.asarray(x)[()])
     if isinstance(x, list | tuple | range) or type(x) is np.ndarray:
         result: Traced = lowerings[np.array](recorder, x)
         return result

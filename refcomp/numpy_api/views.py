@@ -63,15 +63,14 @@ def _at_least(function: Function, recorder: Recorder, *arrays: Any) -> Any:
     return results[0] if len(results) == 1 else results
 
 
-_lowering: Function
-_functions: list[Any]
-for _lowering, _functions in (
-    (_permute, [np.transpose, np.swapaxes, np.moveaxis, np.rollaxis, np.matrix_transpose]),
-    (_permute, [np.ndarray.transpose, np.ndarray.swapaxes]),
-    (_add_or_drop_axes, [np.squeeze, np.ndarray.squeeze, np.expand_dims]),
-    (_at_least, [np.atleast_1d, np.atleast_2d, np.atleast_3d]),
-):
-    lowerings.update({f: functools.partial(_lowering, f) for f in _functions})
+def _register(lowering: Function, *functions: Any) -> None:
+    lowerings.update({function: functools.partial(lowering, function) for function in functions})
+
+
+_register(_permute, np.transpose, np.swapaxes, np.moveaxis, np.rollaxis, np.matrix_transpose)
+_register(_permute, np.ndarray.transpose, np.ndarray.swapaxes)
+_register(_add_or_drop_axes, np.squeeze, np.ndarray.squeeze, np.expand_dims)
+_register(_at_least, np.atleast_1d, np.atleast_2d, np.atleast_3d)
 
 
 def in_c_order(a: Traced, order: str | None) -> Traced:
@@ -162,6 +161,5 @@ def _classify(function: Function, recorder: Recorder, *args: Any, **kwargs: Any)
     return probe(function, *args, **kwargs)
 
 
-lowerings.update({f: functools.partial(_describe, f) for f in (np.shape, np.ndim, np.size)})
-for _function in (np.result_type, np.isscalar, np.iscomplexobj, np.isrealobj, np.iterable):
-    lowerings[_function] = functools.partial(_classify, _function)
+_register(_describe, np.shape, np.ndim, np.size)
+_register(_classify, np.result_type, np.isscalar, np.iscomplexobj, np.isrealobj, np.iterable)

@@ -155,6 +155,12 @@ class BoundCompiled(Transparent):
     def __getattr__(self, name: str) -> Any:
         return getattr(self.__func__, name)
 
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, BoundCompiled) and self.__wrapped__ == other.__wrapped__
+
+    def __hash__(self) -> int:
+        return hash(self.__wrapped__)
+
     def __reduce__(self) -> Any:
         return getattr, (self.__self__, self.__name__)
 

@@ -47,7 +47,7 @@ class Stop:
     holds: Buffer | None = None  # None: always stop
     detail: Buffer | None = None  # an int64 for the message
 
-    def exception(self, detail: int) -> Exception:
+    def exception(self, detail: int) -> BaseException:
         return noted(self.cause.exception(detail), self.location)
 
 

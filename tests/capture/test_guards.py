@@ -1,8 +1,13 @@
 """Whatever a function reads from outside is an input or a guard: nothing goes stale."""
 
 import collections
+import contextlib
+import enum
+import gc
 import sys
 import types
+import typing
+import weakref
 
 import numpy as np
 import pytest
@@ -157,3 +162,78 @@ def test_raising_on_floating_point_errors_is_refused_also_after_a_plain_call():
     compiled(X)
     with np.errstate(divide="raise"), pytest.raises(rc.RefcompError, match="errstate"):
         compiled(X)
+
+
+def test_identity_of_numbers_and_tuples_is_pythons():
+    default = (1, 2)
+    calls = [(X, p) for p in (np.inf, float("inf"), np.nan, default, tuple([1, 2]), None)]  # noqa: C409
+    compiles(
+        lambda x, p: x + (p is np.inf) + 2 * (p is default) + 4 * (p in (None, np.nan)), *calls
+    )
+
+
+def test_comparing_and_hashing_objects_is_guarded():
+    def other(x):
+        return x
+
+    compiles(lambda x, f: x + (f == helper) + {helper: 2}.get(f, 0), (X, other), (X, helper))
+    a, b = Model(), Model()
+    compiles(lambda x, layers: x * len(set(layers)), (X, [a, b]), (X, [a, a]))
+
+
+class Scaler(typing.NamedTuple):
+    base: np.ndarray = X
+
+    def __call__(self, x):
+        return x * GAIN + self.base
+
+
+class Sign(enum.Enum):
+    PLUS = 1
+
+    def __call__(self, x):
+        return x * GAIN * self.value
+
+
+def test_methods_of_namedtuples_and_enums_are_traced(monkeypatch):
+    def function(x, scaler):
+        return Sign.PLUS(scaler(x)) + Scaler()(x)
+
+    compiled = rc.compile(function, backend="numpy")
+    compiled(X, Scaler())
+    monkeypatch.setattr(sys.modules[__name__], "GAIN", 5)
+    np.testing.assert_array_equal(compiled(X, Scaler()), function(X, Scaler()))
+
+
+def test_entries_of_a_dict_that_are_not_read_are_not_guarded():
+    calls = [(X, {"rate": 0.5, "history": [0.0] * n, f"key{n}": n}) for n in range(4)]
+    assert compiles(lambda x, config: x * config["rate"] + config.get("shift", 1), *calls) == 1
+
+
+def test_a_dict_used_whole_is_guarded_whole():
+    def function(x, table):
+        return x * sum({**table}.values()) + len(table) + (helper in table)
+
+    tables = [{"a": 1}, {"a": 1, "b": 2}, {helper: 4}, collections.defaultdict(int, a=3)]
+    compiles(function, *[(X, table) for table in tables])
+
+
+def test_arrays_in_a_dict_are_updated_in_place_but_the_dict_is_not():
+    def update(weights):
+        weights["w"] -= 1
+
+    same(update, ({"w": X},))
+    assert "weights" in refusal(update, {"w": 1.0}).cause
+
+
+@pytest.mark.parametrize("size", [6, 5])
+def test_arguments_are_not_kept_alive(size):
+    compiled, holder = rc.compile(lambda h: h.x + X, backend="numpy"), Model()
+    holder.x = np.ones(size)
+    alive = weakref.ref(holder.x)
+    with contextlib.suppress(ValueError):
+        compiled(holder)
+    del holder
+    if size != 6:
+        gc.collect()  # any exception's frames are a cycle
+    assert alive() is None

@@ -186,6 +186,45 @@ def generators_and_imports(x):
     return concatenate(list(halves(x))[::-1]), copy.copy(x), math.prod(x.shape)
 
 
+class Halved:
+    def __init__(self, data):
+        self.data = data
+
+    @property
+    def whole(self):
+        return self.data * 2
+
+    @whole.setter
+    def whole(self, value):
+        self.data[...] = value / 2
+
+    def __mul__(self, other):
+        return NotImplemented
+
+    def __rmul__(self, other):
+        return self.data
+
+
+class Other(Halved):
+    pass
+
+
+def setters_and_reflected_operators(x):
+    held = Halved(x)
+    held.whole += 1
+    twin = copy.deepcopy({"a": held, "b": held})
+    twin["a"].data += 1
+    return held * Other(x + 1), twin["b"].data, [*reversed(Stack(x, 1))]
+
+
+@np.errstate(divide="ignore")
+def array_namespace(x):
+    xp = x.__array_namespace__()
+    total = xp.zeros(6)
+    total += x[np.s_[::-1]] / 0
+    return total, [x[i] * mode.value for i in np.ndindex(2) for mode in Mode]
+
+
 def constants_as_sizes(x):
     cuts = np.cumsum(np.array([1, 2]))
     width = int(np.ceil(np.array(x.shape).prod() / 4))
@@ -206,6 +245,8 @@ def constants_as_sizes(x):
         exceptions,
         generators_and_imports,
         constants_as_sizes,
+        setters_and_reflected_operators,
+        array_namespace,
         shifted,
         Shifted(2.0),
         Shifted(2.0).__call__,

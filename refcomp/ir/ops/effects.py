@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import types
 from dataclasses import dataclass
 from typing import Any
 
@@ -83,7 +84,7 @@ class Check(Effect):
 class Raise(Effect):
     """An exception that tracing met. The writes before it still happen, as they do in NumPy."""
 
-    error: Exception
+    error: BaseException
 
     def infer(self, *operands: Type) -> None:
         assert not operands
@@ -91,22 +92,28 @@ class Raise(Effect):
     def evaluate(self, *operands: Any) -> None:
         raise self.exception(0)
 
-    def exception(self, detail: int) -> Exception:
-        """A new object for each call: an exception gathers a traceback and notes as it goes."""
-        original = self.error
-        fresh = type(original).__new__(type(original))
-        fresh.args = original.args
-        slots = [n for cls in type(original).__mro__ for n in vars(cls).get("__slots__", ())]
-        for name in [*vars(original), *slots]:
-            if name != "__notes__" and hasattr(original, name):
-                object.__setattr__(fresh, name, getattr(original, name))
-        return fresh
+    def exception(self, detail: int) -> BaseException:
+        return bare_copy(self.error)
 
     def spell(self, *operands: str) -> str:
         return f"raise {type(self.error).__name__}"
 
 
-def noted(error: Exception, location: Location) -> Exception:
+def bare_copy(error: BaseException) -> BaseException:
+    """The exception without the frames and notes that it has gathered, which hold on to arrays."""
+    cls = type(error)
+    fresh = cls.__new__(cls)
+    members = (item for base in cls.__mro__[:-2] for item in vars(base).items())
+    slots = [name for name, member in members if isinstance(member, types.MemberDescriptorType)]
+    for name in ["args", *vars(error), *slots]:
+        if name not in ("__notes__", "obj") and getattr(error, name, None) is not None:
+            object.__setattr__(fresh, name, getattr(error, name))
+    if error.__cause__:
+        fresh.__cause__ = bare_copy(error.__cause__)
+    return fresh
+
+
+def noted(error: BaseException, location: Location) -> BaseException:
     """The error with the user's line attached, since no frame of theirs is on the stack."""
     error.add_note(location.describe())
     return error

@@ -1,0 +1,170 @@
+"""What to do in place of the functions that would see through a stand-in, such as `isinstance`."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import copy
+import dataclasses
+import functools
+import itertools
+import operator
+import types
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from refcomp.capture import attributes
+from refcomp.capture.containers import is_namedtuple
+from refcomp.capture.objects import MISSING, Instance, Method, Super, unwrapped
+from refcomp.errors import RefcompError
+from refcomp.numpy_api import dispatch, operators
+from refcomp.numpy_api.traced import Traced, concrete
+
+if TYPE_CHECKING:
+    from refcomp.capture.tracer import Tracer
+
+INTRINSICS: dict[Any, Callable[..., Any]] = {}  # each takes the tracer, and then the arguments
+
+
+def _intrinsic(*functions: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    def register(implementation: Callable[..., Any]) -> Callable[..., Any]:
+        INTRINSICS.update(dict.fromkeys(functions, implementation))
+        return implementation
+
+    return register
+
+
+INTRINSICS[type] = lambda tracer, x: tracer.handle(tracer.type_of(x))
+INTRINSICS[isinstance] = lambda tracer, x, cls: issubclass(tracer.type_of(x), _classes(cls))
+INTRINSICS[issubclass] = lambda tracer, x, cls: issubclass(unwrapped(x), _classes(cls))
+INTRINSICS[callable] = lambda tracer, x: "__call__" in dir(tracer.type_of(x))
+INTRINSICS[vars] = lambda tracer, x: tracer.attribute(x, "__dict__")
+INTRINSICS[operator.is_] = lambda tracer, a, b: tracer.is_same(a, b)
+INTRINSICS[operator.attrgetter] = lambda tracer, path: (
+    lambda x: functools.reduce(tracer.attribute, path.split("."), x)
+)
+INTRINSICS[np.ndindex] = lambda tracer, *sizes: itertools.product(
+    *map(range, dispatch.leaves(sizes))
+)
+INTRINSICS[setattr] = attributes.set_attribute
+INTRINSICS[object.__setattr__] = functools.partial(attributes.set_attribute, raw=True)
+INTRINSICS[object.__init__] = lambda tracer, instance: None
+INTRINSICS[super] = lambda tracer, cls, x: Super(tracer, _after=unwrapped(cls), _instance=x)
+INTRINSICS[functools.wraps] = lambda tracer, wrapped: Method(lambda wrapper: wrapper)
+
+
+def _classes(classes: Any) -> Any:
+    given = dispatch.leaves(unwrapped(classes))
+    if any(isinstance(cls, Instance) or getattr(cls, "_is_protocol", False) for cls in given):
+        raise RefcompError("isinstance() needs plain classes here.", "Name the classes themselves.")
+    return unwrapped(classes)
+
+
+@_intrinsic(getattr)
+def _getattr(tracer: Tracer, owner: Any, name: str, *default: Any) -> Any:
+    try:
+        return tracer.attribute(owner, name)
+    except AttributeError:
+        if not default:
+            raise
+        return default[0]
+
+
+@_intrinsic(hasattr)
+def _hasattr(tracer: Tracer, owner: Any, name: str) -> bool:
+    if isinstance(owner, Traced):
+        return hasattr(owner.python_type, name)
+    return _getattr(tracer, owner, name, MISSING) is not MISSING
+
+
+def _convert(function: Any, tracer: Tracer, *args: Any, **kwargs: Any) -> Any:
+    """float(), int() and round()."""
+    if kwargs or not args or not isinstance(args[0], Traced):
+        return function(*args, **kwargs)
+    if all(map(dispatch.is_on_host, args)):
+        return dispatch.on_host(function, *args)
+    return operators.to_python(args[0], function) if len(args) == 1 else function(*args)
+
+
+INTRINSICS.update({f: functools.partial(_convert, f) for f in (float, int, round)})
+
+
+@_intrinsic(sum)
+def _sum(tracer: Tracer, items: Any, /, start: Any = 0) -> Any:
+    """Python may sum its own floats with compensation, so leave those to it."""
+    numbers, items = [start], iter(items)
+    for item in items:
+        if not (dispatch.is_on_host(item) and dispatch.is_on_host(start)):
+            first = dispatch.on_host(sum_of, *numbers) if len(numbers) > 1 else start
+            return sum(items, first + item)
+        numbers.append(item)
+    return dispatch.on_host(sum_of, *numbers)
+
+
+def sum_of(start: Any, *items: Any) -> Any:
+    return sum(items, start)
+
+
+def _copied(tracer: Tracer, x: Any, copy_part: Callable[[Any], Any]) -> Any:
+    cls, x = tracer.type_of(x), tracer.containers.whole(x)
+    if isinstance(x, Traced):
+        return copy.copy(x)
+    if cls in (list, tuple, set):
+        return cls(map(copy_part, x))
+    if cls in (dict, collections.OrderedDict):
+        return cls({key: copy_part(item) for key, item in x.items()})
+    if is_namedtuple(cls):
+        return x._make(map(copy_part, x))
+    if not isinstance(x, Instance | dict | list):
+        return x
+    own = {name for base in cls.__mro__[:-1] for name in vars(base)}
+    if own & _COPYING_HOOKS and cls is not types.SimpleNamespace:
+        raise RefcompError(f"A {cls.__name__} cannot be copied here.", "Copy it outside.")
+    result = Instance(tracer, cls)
+    result._fields.update({k: copy_part(v) for k, v in tracer.attribute(x, "__dict__").items()})
+    return result
+
+
+_COPYING_HOOKS = {"__copy__", "__deepcopy__", "__reduce__", "__getstate__", "__new__", "__slots__"}
+INTRINSICS[copy.copy] = lambda tracer, x: _copied(tracer, x, lambda part: part)
+
+
+@_intrinsic(copy.deepcopy)
+def _deepcopy(tracer: Tracer, x: Any) -> Any:
+    copies: dict[int, tuple[Any, Any]] = {}
+
+    def deep(part: Any) -> Any:
+        if (key := tracer.outside.hash_of(part)) not in copies:
+            copies[key] = (part, _copied(tracer, part, deep))
+        return copies[key][1]
+
+    return deep(x)
+
+
+@_intrinsic(dataclasses.replace)
+def _replace(tracer: Tracer, instance: Any, /, **changes: Any) -> Any:
+    cls = tracer.type_of(instance)
+    names = [field.name for field in dataclasses.fields(cls) if field.init]
+    kept = {name: tracer.attribute(instance, name) for name in names if name not in changes}
+    return tracer.call(tracer.handle(cls), (), kept | changes)
+
+
+@_intrinsic(np.errstate)
+def _errstate(tracer: Tracer, **modes: Any) -> Any:
+    if not np.errstate(**concrete(modes))(ignores_float_errors)():
+        raise floating_point_errors()
+    return contextlib.nullcontext()
+
+
+def ignores_float_errors() -> bool:
+    return set(np.geterr().values()) <= {"ignore", "warn", "print"}
+
+
+def floating_point_errors() -> RefcompError:
+    return RefcompError(
+        "np.errstate or np.seterr asks to act on floating-point errors, which compiled code "
+        "does not detect.",
+        "Call it under np.errstate(all='ignore'), and test the result with np.isfinite.",
+    )
