@@ -59,7 +59,7 @@ class _Scope:
 class KernelWriter:
     def __init__(self, kernel: Kernel, needs: Needs, vector_bytes: int) -> None:
         self.kernel, self.needs, self.choice = kernel, needs, choose(kernel, vector_bytes)
-        self.code, self.scope = Code(), _Scope()
+        self.code, self.scope, self.stack_left = Code(), _Scope(), rows.STACK_BYTES
         self.namer = CNamer("context", "arguments", "begin", "end", "item", "first", "last")
         loops = [item.axis for item in statements(kernel.body) if isinstance(item, Loop)]
         axes = dict.fromkeys([*kernel.grid, *loops])
@@ -177,7 +177,7 @@ class KernelWriter:
             spelling = Spelling(self.needs, lanes) if lanes else self._spelling(fold)
             accumulators.append(folds.accumulator(fold, spelling, self.code, self.namer, turns))
 
-        if accumulators and turns > folds.BLOCK_TURNS:
+        if accumulators and turns > folds.BLOCK_TURNS and not loop.ordered:
             block, length = self.namer.fresh("block"), folds.BLOCK_TURNS * step
             stop = f"RC_MIN({block} + {length}, {full})" if full % length else f"{block} + {length}"
             with self.code.block(f"for (i64 {block} = 0; {block} < {full}; {block} += {length})"):
@@ -201,6 +201,9 @@ class KernelWriter:
     def _declare_rows(self, loop: Loop, later: Sequence[Statement]) -> dict[Expr, str]:
         arrays = {}
         for expr in rows.worth_keeping(loop, later, {*self.scope.names, *self.scope.kept}):
+            if (size := loop.axis.extent * expr.dtype.itemsize) > self.stack_left:
+                break
+            self.stack_left -= size
             arrays[expr] = self.namer.fresh(f"{expr.name or 'kept'}_row")
             self.code.line(f"{stored_type(expr.dtype)} {arrays[expr]}[{loop.axis.extent}];")
         return arrays

@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 from refcomp.schedule.fusion import operation_cost
 from refcomp.schedule.loops import Apply, Expr, Fold, Loop, Statement, Store, statements, walk
 
-_MAX_ROW_BYTES = 256 * 1024  # on the stack, and within the L2 cache
+STACK_BYTES = 64 * 1024  # for all the rows of a kernel: a thread's stack can be as small as 128 KB
 _WORTH_KEEPING = 8  # in additions: more than a store and a load in cache
 
 
@@ -31,11 +31,9 @@ def worth_keeping(loop: Loop, later: Sequence[Statement], known: Collection[Expr
             roots = results(other)
             inputs = (x for expr in walk(roots, {*own, *known}) for x in expr.inputs)
             wanted.update(dict.fromkeys(x for x in [*roots, *inputs] if x in own))
-    kept = [
+    return [
         expr for expr in wanted if sum(map(_cost, own.intersection(walk([expr])))) >= _WORTH_KEEPING
     ]
-    size = loop.axis.extent * sum(expr.dtype.itemsize for expr in kept)
-    return kept if size <= _MAX_ROW_BYTES else []
 
 
 def _cost(expr: Expr) -> int:

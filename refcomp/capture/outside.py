@@ -149,7 +149,9 @@ class Outside:
             self.guard("{} == {}", source, value)
 
     def add_input(self, value: Value, layout: Layout, source: Source, example: Any) -> None:
-        self.inputs[source] = Input(self.tracer.recorder.adopt(value), layout, source, example)
+        self.inputs[source] = Input(
+            self.tracer.recorder.adopt(value, layout), layout, source, example
+        )
 
     def origin(self, stand_in: Any) -> Source | None:
         """Where the object came from, if it stands for one from outside."""

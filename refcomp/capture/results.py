@@ -22,7 +22,7 @@ from refcomp.ir.graph import Value
 from refcomp.ir.layout import Layout
 from refcomp.ir.steps import Broadcast, Steps, apply_steps
 from refcomp.ir.types import Kind
-from refcomp.numpy_api.indexing import ChosenRow
+from refcomp.numpy_api.chosen_rows import ChosenRow
 from refcomp.numpy_api.traced import Storage, Traced
 
 OUTPUTS = Source("run_the_graph()")  # bound by whoever runs the graph

@@ -12,7 +12,7 @@ from refcomp.errors import RefcompError
 from refcomp.ir import ops
 from refcomp.ir.types import Kind
 from refcomp.numpy_api.dispatch import evaluate_now, leaves
-from refcomp.numpy_api.indexing import assignable
+from refcomp.numpy_api.keys import assignable
 from refcomp.numpy_api.recorder import Recorder
 from refcomp.numpy_api.traced import (
     Foreign,
@@ -78,15 +78,10 @@ def _blank_like(
     model = as_array(recorder, a)
     shape = model.shape if shape is None else _checked_shape(shape)
     small = [min(n, 2) for n in shape]
-    like = probe(np.empty_like, model, dtype, _order(model, order), shape=small, device=device)
+    like = probe(
+        np.empty_like, model, dtype, model.settled_order(order), shape=small, device=device
+    )
     return _fill(recorder, shape, like, value)
-
-
-def _order(a: Traced, order: Any) -> Any:
-    """Settle "A" here: a miniature is contiguous even where its array is not."""
-    if order in ("A", "a"):
-        return "F" if a.layout.is_fortran and not a.layout.is_dense() else "C"
-    return order
 
 
 for _value, _plain, _like in (
@@ -149,7 +144,7 @@ def array(
             np.array, [], np.result_type(*set(found)) if dtype is None else dtype, copy=copy
         )
         source = _blank(
-            None, recorder, _nested_shape(object), like.dtype, "F" if order == "F" else "C"
+            None, recorder, _nested_shape(object), like.dtype, "F" if order in ("F", "f") else "C"
         )
         _fill_nested(source, object)
     else:
@@ -159,7 +154,7 @@ def array(
 
 
 def _convert(a: Traced, dtype: Any, copy: bool | None, order: str) -> Traced:
-    like = probe(np.array, a, dtype, order=_order(a, order))
+    like = probe(np.array, a, dtype, order=a.settled_order(order))
     in_c, in_fortran = a.layout.is_dense(), a.layout.is_fortran
     fits = {"C": in_c, "F": in_fortran}.get(order.upper(), True)
     if not copy and a.kind is Kind.ARRAY and like.dtype == a.dtype and fits:
@@ -224,10 +219,10 @@ def astype(
     if casting == "same_value":
         raise RefcompError("casting='same_value' is not supported.", "Use casting='unsafe'.")
     x = operand(recorder, a)
-    like = probe(lambda small: small.astype(dtype, _order(x, order), casting), x)
+    like = probe(lambda small: small.astype(dtype, x.settled_order(order), casting), x)
     if x.kind is not Kind.ARRAY:
         return new(x.term.astype(like.dtype), like)
-    return _convert(x, like.dtype, True if copy else None, _order(x, order))
+    return _convert(x, like.dtype, True if copy else None, x.settled_order(order))
 
 
 @lowers(np.generic)
@@ -240,8 +235,9 @@ def scalar_type(recorder: Recorder, cls: type, value: Any) -> Any:
 
 @lowers(np.ndarray.fill)
 def fill(recorder: Recorder, a: Traced, value: Any) -> None:
-    probe(np.ndarray.fill, a, value)
-    a[...] = value
+    target = as_array(recorder, a)
+    probe(np.ndarray.fill, target, value)
+    target[...] = value
 
 
 @lowers(np.copyto)

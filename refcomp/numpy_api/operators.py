@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -195,13 +196,21 @@ def item(x: Any) -> Any:
     return x.item()
 
 
+def _item_at(x: Any, *at: Any) -> Any:
+    if at:
+        x.phantom().item(*(at := concrete(at)))
+        at = at[0] if isinstance(at[0], tuple) else at
+        x = x.ravel()[at] if len(at) == 1 else x[at]
+    return to_python(x, item)
+
+
 _PROPERTIES: dict[str, Callable[[Any], Any]] = {
     "T": lambda x: x.transpose(),
     "mT": lambda x: np.matrix_transpose(x),
     "real": lambda x: x,
     "itemsize": lambda x: x.dtype.itemsize,
     "nbytes": lambda x: x.size * x.dtype.itemsize,
-    "item": lambda x: lambda *at: to_python(x.ravel()[at] if len(at) == 1 else x[at], item),
+    "item": lambda x: functools.partial(_item_at, x),
     "tolist": lambda x: lambda: [row.tolist() for row in x] if x.shape else to_python(x, item),
 }
 
@@ -214,8 +223,6 @@ def attribute(x: Traced, name: str) -> Any:
         return getattr(x, name)
     if name == "__class__":
         return x.python_type
-    if name == "item" and x.size == 1:
-        return lambda *at: to_python(x[(0,) * x.ndim] if at else x, item)
     if name in _PROPERTIES and x.kind is not Kind.PYTHON:
         return _PROPERTIES[name](x)
     if x.kind is not Kind.PYTHON and callable(method := getattr(np.ndarray, name, None)):

@@ -46,7 +46,11 @@ def matmul(recorder: Recorder, x1: Any, x2: Any, out: Any = None) -> Traced:
     left = a.term if a.ndim > 1 else a.term.reshape((1, a.size))
     right = b.term if b.ndim > 1 else b.term.reshape((b.size, 1))
     shape = batch + a.shape[-2:-1] + (b.shape[-1:] if b.ndim > 1 else ())
-    return deliver(_product(left, right, dtype).reshape(shape), like, out)
+    product = _product(left, right, dtype).reshape(shape)
+    if out is not None and broadcast_shapes(shape, out.shape) == out.shape:
+        core = len(shape) - len(batch)
+        product = product.broadcast_to(out.shape[: out.ndim - core] + shape[len(batch) :])
+    return deliver(product, like, out)
 
 
 def _contract(a: Traced, b: Traced, a_axes: Any, b_axes: Any, dtype: DType) -> Term:
@@ -65,12 +69,15 @@ def _contract(a: Traced, b: Traced, a_axes: Any, b_axes: Any, dtype: DType) -> T
 @lowers(np.dot, np.ndarray.dot)
 def dot(recorder: Recorder, a: Any, b: Any, out: Any = None) -> Any:
     a, b = as_array(recorder, a), as_array(recorder, b)
-    if not a.shape or not b.shape:
-        return call(recorder, np.multiply, (a, b), {"out": out})
     like = probe(np.dot, a, b, out)
     if out is not None and not out.layout.is_dense():
         raise ValueError("output array is not acceptable (must be a C-Array)")
-    return deliver(_contract(a, b, [a.ndim - 1], [max(b.ndim - 2, 0)], like.dtype), like, out)
+    if a.shape and b.shape:
+        product = _contract(a, b, [a.ndim - 1], [max(b.ndim - 2, 0)], like.dtype)
+    else:
+        product = a.converted(like.dtype) * b.converted(like.dtype)
+    result = deliver(product, like, out)
+    return result if result.shape or out is None else result[()]
 
 
 @lowers(np.inner)

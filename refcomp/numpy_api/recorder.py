@@ -9,6 +9,7 @@ import numpy as np
 from refcomp.errors import Location, RefcompError
 from refcomp.ir import ops
 from refcomp.ir.graph import Builder, Op, Value
+from refcomp.ir.layout import Layout
 from refcomp.ir.terms import Term
 from refcomp.ir.types import INT64, Array, Kind
 
@@ -22,7 +23,8 @@ class Recorder(Builder):
         self.namespace: Any = np  # what the traced program is given for the numpy module
         self.uncatchable = ""  # set inside `try`, where a run-time error could not be handled
         self._roots: dict[Value, Value] = {}  # for each view, the value that owns the memory
-        self._claimed: set[Value] = set()
+        self._claimed: dict[Value, Layout] = {}  # the values that own memory
+        self.writes = 0
         self.written: set[Value] = set()
         # For each value that no input affects, the positions of the nodes that made and wrote it.
         self._history: dict[Value, list[int]] = {}
@@ -69,16 +71,14 @@ class Recorder(Builder):
         else:
             self.add_effect(check, holds.value, detail.value)
 
-    def claim(self, term: Term) -> Value:
+    def claim(self, term: Term, layout: Layout) -> Value:
         """A value equal to `term` whose memory no other array has."""
         if term.value in self._roots or term.value in self._claimed:
             term = self.emit(ops.Copy(), term)
-        self._claimed.add(term.value)
-        return term.value
+        return self.adopt(term.value, layout)
 
-    def adopt(self, value: Value) -> Value:
-        """Take in a graph input."""
-        self._claimed.add(value)
+    def adopt(self, value: Value, layout: Layout) -> Value:
+        self._claimed[value] = layout
         return value
 
     def is_known(self, value: Value) -> bool:
@@ -97,9 +97,11 @@ class Recorder(Builder):
         arrays: dict[Value, Any] = {}
         for node in (self.nodes[position] for position in sorted(needed)):
             result = node.op.evaluate(*(arrays[operand] for operand in node.operands))
-            if node.results:
-                is_view = isinstance(node.op, ops.View)
-                arrays[node.result] = result if is_view else np.asarray(result, order="C")
+            if layout := node.results and self._claimed.get(node.result):
+                # In its own order, so that a reshape which is a view in NumPy is one here.
+                result = np.asarray(result).transpose(layout.order).copy()
+                result = result.transpose(np.argsort(layout.order).astype(int))
+            arrays.update(dict.fromkeys(node.results, np.asarray(result)))
         return np.array(arrays[value])
 
     def _root(self, value: Value) -> Value:

@@ -15,7 +15,7 @@ from refcomp.ir.ops.reductions import COMBINERS, identity
 from refcomp.ir.terms import Term
 from refcomp.ir.types import BOOL, FLOAT32, FLOAT64, INT64, DType, is_float, is_half, widened
 from refcomp.numpy_api.dispatch import call
-from refcomp.numpy_api.indexing import assignable
+from refcomp.numpy_api.keys import assignable
 from refcomp.numpy_api.recorder import Recorder
 from refcomp.numpy_api.traced import (
     Traced,
@@ -203,6 +203,8 @@ def _spread(
 ) -> Traced:
     """np.var and np.std."""
     x, axis, keepdims = as_array(recorder, a), concrete(axis), concrete(keepdims)
+    if correction is not None and concrete(ddof) != 0:
+        raise ValueError("ddof and correction can't be provided simultaneously.")
     ddof = concrete(ddof if correction is None else correction)
     like = probe(function, x, axis, dtype, out, 0, keepdims, where=_flags(x, where))
     loop = np.dtype(dtype) if dtype is not None else FLOAT64 if x.dtype.kind in "biu" else x.dtype

@@ -46,20 +46,20 @@ def as_where_converts(number: int, dtype: DType) -> Any:
     return np.where(True, number, np.zeros((), dtype)).astype(dtype)[()]
 
 
-@lowers(np.clip, np.ndarray.clip)
-def clip(
-    recorder: Recorder,
-    a: Any,
-    a_min: Any = None,
-    a_max: Any = None,
-    out: Any = None,
-    *,
-    min: Any = None,
-    max: Any = None,
-) -> Any:
+@lowers(np.clip)
+def clip_function(recorder: Recorder, a: Any, *args: Any, **kwargs: Any) -> Any:
+    """Sorts out the two spellings of the bounds."""
+    given = dict(zip(("a_min", "a_max", "out"), args)) | kwargs
+    bounds: dict[str, Any] = {name: None for name in given if name.endswith(("min", "max"))}
+    np.clip(0, **bounds)  # raises for a missing bound, or for both spellings
+    renamed = {name.removeprefix("a_"): value for name, value in given.items()}
+    return call(recorder, np.ndarray.clip, (a,), renamed)
+
+
+@lowers(np.ndarray.clip)
+def clip(recorder: Recorder, a: Any, min: Any = None, max: Any = None, out: Any = None) -> Any:
     x = as_array(recorder, a)
-    low = _bound(x, min if a_min is None else a_min, operator.le, "min")
-    high = _bound(x, max if a_max is None else a_max, operator.ge, "max")
+    low, high = _bound(x, min, operator.le, "min"), _bound(x, max, operator.ge, "max")
     if low is None and high is None:
         return call(recorder, np.positive, (x,), {"out": out})
     if low is None or high is None:

@@ -17,7 +17,7 @@ from refcomp.ir.graph import Value
 from refcomp.ir.layout import Layout
 from refcomp.ir.steps import Broadcast, Step, Steps, extend, view_layout
 from refcomp.ir.terms import Term
-from refcomp.ir.types import Array, DType, Kind, is_supported
+from refcomp.ir.types import FLOAT64, Array, DType, Kind, is_float, is_supported
 from refcomp.numpy_api.recorder import Recorder
 
 
@@ -44,7 +44,6 @@ class Storage:
 
     root: Value
     layout: Layout  # as NumPy would lay it out: that decides which reshapes are views
-    writes: int = 0
 
     def is_writeable(self) -> bool:
         return True
@@ -53,11 +52,7 @@ class Storage:
         pass
 
     def after_write(self) -> None:
-        self.writes += 1
-
-    @property
-    def version(self) -> int:
-        return self.writes
+        pass
 
 
 class Traced:
@@ -115,7 +110,24 @@ class Traced:
 
     def converted(self, dtype: DType) -> Term:
         """The contents as `dtype`, by the rules for an operand of this kind."""
+        if self.kind is Kind.PYTHON:
+            self.check_fits(dtype)
         return self.term.astype(dtype)
+
+    def check_fits(self, dtype: DType) -> None:
+        """Raise, at run time, what NumPy does for a number that an integer dtype cannot hold."""
+        if dtype.kind not in "iu" or np.can_cast(self.dtype, dtype):
+            return
+        limits, wide = np.iinfo(dtype), self.term.astype(FLOAT64).call(np.trunc)
+        if is_float(self.dtype):
+            self.recorder.check(
+                wide.equals(wide), ValueError, "cannot convert float NaN to integer"
+            )
+            is_below = wide < float(limits.max + 1)
+        else:
+            is_below = self.term <= min(limits.max, np.iinfo(self.dtype).max)
+        message = f"Python integer out of bounds for {dtype}"
+        self.recorder.check((wide >= limits.min) & is_below, OverflowError, message)
 
     def is_known(self) -> bool:
         return self.recorder.is_known(self.term.value)
@@ -147,6 +159,12 @@ class Traced:
             return np.broadcast_to(stored, shape)
         return array
 
+    def settled_order(self, order: Any) -> Any:
+        """`order` with "A" decided, since a miniature is contiguous even where its array is not."""
+        if order in ("A", "a"):
+            return "F" if self.layout.is_fortran and not self.layout.is_dense() else "C"
+        return order.upper() if isinstance(order, str) else order
+
     def phantom(self) -> Array:
         """The true shape without memory: for functions that only rearrange."""
         return np.broadcast_to(np.ones((), self.dtype), self.shape)
@@ -161,6 +179,7 @@ class Traced:
             raise ValueError("assignment destination is read-only")
         op = ops.WriteAt(combine) if indices else ops.Write()
         self.recorder.add_effect(op, self.term.value, *(t.value for t in (value, *indices)))
+        self.recorder.writes += 1
         self.storage.after_write()
 
 
@@ -227,9 +246,10 @@ def new(term: Term, like: Any = None, *, kind: Kind = Kind.ARRAY, order: Any = N
         order = Layout(like.shape, like.strides).order
     elif like is not None:
         kind = Kind.SCALAR if isinstance(like, np.generic) else Kind.PYTHON
-    value = recorder.claim(term)
+    layout = Layout.dense(term.shape, order)
+    value = recorder.claim(term, layout)
     value.type = replace(value.type, kind=kind)
-    return Traced(recorder, Storage(value, Layout.dense(value.shape, order)))
+    return Traced(recorder, Storage(value, layout))
 
 
 def constant(recorder: Recorder, array: Array) -> Traced:
@@ -325,6 +345,8 @@ def deliver(term: Term, like: Any, out: Traced | None) -> Traced:
     """The result of a function that has an `out` parameter."""
     if out is None:
         return new(term.astype(np.asarray(like).dtype), like)
+    if not isinstance(out, Traced):
+        raise TypeError("output must be an array")
     if out.shape != term.shape:
         raise ValueError(f"output has shape {out.shape}, but the result has shape {term.shape}")
     out.write(term.astype(out.dtype))

@@ -50,10 +50,13 @@ def apply_ufunc(
 ) -> Any:
     operands = [operand(recorder, x) for x in args[: ufunc.nin]]
     mask = None if where is True else as_array(recorder, where)
+    if order in ("A", "a"):
+        order = "F" if all(x.layout.is_fortran for x in operands) else "C"
     options: dict[str, Any] = {"dtype": dtype, "casting": casting, "order": order}
     if mask is not None or out is not None:
         options |= {"where": True if mask is None else operand(recorder, where), "out": out}
     likes = probe(ufunc, *operands, *args[ufunc.nin :], **options)
+    out = None if out is ... else out  # asks only for an array in place of a scalar
     targets = [*args[ufunc.nin :], *(out if isinstance(out, tuple) else [out]), None][: ufunc.nout]
 
     shape = broadcast_shapes(*(x.shape for x in [*operands, mask, *targets] if x is not None))

@@ -75,13 +75,9 @@ _register(_at_least, np.atleast_1d, np.atleast_2d, np.atleast_3d)
 
 def in_c_order(a: Traced, order: str | None) -> Traced:
     """A view whose C order visits the elements as `order` does."""
-    letter = (order or "C").upper()
-    if letter == "K":
+    if (letter := a.settled_order(order)) == "K":
         return transposed(a, a.layout.order)
-    is_fortran = letter == "F" or (
-        letter == "A" and a.layout.is_fortran and not a.layout.is_dense()
-    )
-    return transposed(a, range(a.ndim)[::-1]) if is_fortran else a
+    return transposed(a, range(a.ndim)[::-1]) if letter == "F" else a
 
 
 @lowers(np.reshape)

@@ -25,7 +25,10 @@ def simplify(graph: Graph) -> Graph:
 
 
 def remove_idle_copies(graph: Graph) -> Graph:
-    """Afterwards a copy is left only where it, or what it was taken from, is updated."""
+    """Afterwards a copy is left only where it, or what it was taken from, is updated.
+
+    Of copies of views of copies, every other one stays, so that no chain of steps grows long.
+    """
     bases = {n.result: n.operands[0] for n in graph.nodes if isinstance(n.op, ops.View)}
     updated = {n.operands[0] for n in graph.nodes if isinstance(n.op, ops.Update | ops.Scatter)}
     idle = set()
@@ -34,7 +37,7 @@ def remove_idle_copies(graph: Graph) -> Graph:
             source = node.operands[0]
             while source in bases:
                 source = bases[source]
-            if updated.isdisjoint([source, node.result]):
+            if updated.isdisjoint([source, node.result]) and source not in idle:
                 idle.add(node.result)
     return rewrite(graph, lambda _, node: node.operands[0] if idle & set(node.results) else None)
 

@@ -24,7 +24,7 @@ from refcomp.schedule.loops import symbols
 from refcomp.schedule.memory_order import memory_order, reduced_axes
 from refcomp.schedule.ownership import base_values, values_read
 from refcomp.schedule.target import Target
-from refcomp.shapes.affine import Affine, Size, Symbol, static
+from refcomp.shapes.affine import Affine, Size, Symbol, atoms, static
 
 Nest = tuple[Symbol, ...]
 
@@ -37,6 +37,8 @@ _CHEAP |= {np.bitwise_and, np.bitwise_or, np.bitwise_xor, np.invert, np.left_shi
 _CHEAP |= {np.floor, np.ceil, np.trunc, np.rint, np.copysign}
 # Compile time grows faster than kernel size, and registers run out.
 MAX_OPERATIONS = 300
+# An index doubles in length with each reshape of a transpose.
+_MAX_INDEX_ATOMS = 12
 # Coordinates, colours and the like: an axis this short is written out rather than looped over.
 _TINY_AXIS = 4
 
@@ -246,6 +248,8 @@ class _Planner:
             return self.required[value]
         if any(use.root.position > self.deadline[value] for use in uses):
             return "what it reads is overwritten before it is used"
+        if any(len(list(atoms(i))) > _MAX_INDEX_ATOMS for use in uses for i in use.index):
+            return "its index has been through too many reshapes"
         if not self.cost[value]:
             return None
         if any(use.root.operations > MAX_OPERATIONS for use in uses):

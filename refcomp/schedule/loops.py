@@ -177,8 +177,8 @@ class Loop:
     """`for axis in range(axis.extent): body`.
 
     Each of `folds` takes in its operand after every turn, and has its value after the loop. A
-    `Running` in the body carries its value from turn to turn. If `ordered`, the stores of one
-    turn must land before those of the next.
+    `Running` in the body carries its value from turn to turn. If `ordered`, each turn must
+    finish, with its stores and its folds, before the next.
     """
 
     axis: Symbol

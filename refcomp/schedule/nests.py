@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
+from refcomp.ir.ops.reductions import must_keep_order
 from refcomp.schedule.loops import Expr, Fold, Loop, Running, Statement, Store, needed_by, walk
 from refcomp.shapes.affine import Symbol
 
@@ -38,7 +39,8 @@ def _store_level(stores: Sequence[Store], active: Axes, known: set[Expr]) -> tup
     if deeper := [store for store in stores if len(store.axes) > len(active)]:
         axis = deeper[0].axes[len(active)]
         inner = _store_level(deeper, (*active, axis), known)
-        body.append(Loop(axis, inner, ordered=any(axis in store.ordered for store in deeper)))
+        ordered = any(axis in store.ordered for store in deeper) or _keeps_order(axis, inner)
+        body.append(Loop(axis, inner, ordered=ordered))
     return (*body, *(store for store in stores if len(store.axes) == len(active)))
 
 
@@ -65,6 +67,12 @@ def _computations(wanted: Iterable[Expr], active: Axes, known: set[Expr]) -> lis
             assert axis not in active
             together = tuple(fold for fold in folds if fold.axes[0] == axis)
             inner = _computations((fold.operand for fold in together), (*active, axis), set(known))
-            body.append(Loop(axis, tuple(inner), together))
+            body.append(Loop(axis, tuple(inner), together, _keeps_order(axis, together)))
         known.update(folds)
     return body
+
+
+def _keeps_order(axis: Symbol, body: Iterable[Statement]) -> bool:
+    """Whether one of these combines along the axis in a way that cannot be regrouped."""
+    along = (x for x in body if isinstance(x, Fold) or (isinstance(x, Running) and x.axis == axis))
+    return any(must_keep_order(x.combine, x.dtype) for x in along)

@@ -13,9 +13,10 @@ import numpy as np
 
 from refcomp.ir import ops
 from refcomp.ir.graph import Builder, Graph, Node, Value, rewrite
+from refcomp.ir.ops.reductions import must_keep_order
 from refcomp.ir.terms import Term
 from refcomp.ir.types import FLOAT64, INT64
-from refcomp.schedule.memory_order import MemoryOrder, reduced_axes
+from refcomp.schedule.memory_order import Footing, MemoryOrder, reduced_axes
 from refcomp.schedule.target import Target
 
 # Narrower rows share cache lines, so walking down a column already streams.
@@ -58,15 +59,18 @@ class _Splitter:
     target: Target
     visited: int = 0
 
-    def parts(self, x: Term, axes: tuple[int, ...]) -> list[_Part]:
-        """The whole pieces and the remainder; nothing if the reduction is fine as it is."""
+    def footing(self, x: Term) -> Footing:
         for node in x.builder.nodes[self.visited :]:
             self.orders.visit(node)
         self.visited = len(x.builder.nodes)
+        return self.orders[x.value]
+
+    def parts(self, x: Term, axes: tuple[int, ...]) -> list[_Part]:
+        """The whole pieces and the remainder; nothing if the reduction is fine as it is."""
         if not (length := self.piece_length(x, axes)):
             return []
         # From the fastest axis outwards: those that fit in a piece whole, and the one to cut.
-        inner, *rest = [a for a in reversed(self.orders[x.value].layout.order) if a in axes]
+        inner, *rest = [a for a in reversed(self.footing(x).layout.order) if a in axes]
         whole = []
         while length >= x.shape[inner]:
             length //= x.shape[inner]
@@ -85,7 +89,7 @@ class _Splitter:
         return parts
 
     def piece_length(self, x: Term, axes: tuple[int, ...]) -> int | None:
-        target, footing, size = self.target, self.orders[x.value], x.value.size
+        target, footing, size = self.target, self.footing(x), x.value.size
         length, columns = math.prod(x.shape[axis] for axis in axes), 1
         for axis in reversed(footing.layout.order):
             if axis in axes and x.shape[axis] > 1:
@@ -99,6 +103,12 @@ class _Splitter:
         return None
 
     def reduce(self, x: Term, combine: np.ufunc, axes: tuple[int, ...]) -> Term:
+        if must_keep_order(combine, x.dtype):
+            order = self.footing(x).layout.order
+            kept = [axis for axis in range(len(x.shape)) if axis not in axes]
+            in_line = x.transpose([*kept, *(axis for axis in order if axis in axes)])
+            shape = [*in_line.shape[: len(kept)], _count(x, axes)]
+            return in_line.reshape(shape).reduce(combine, [len(kept)])
         if not (parts := self.parts(x, axes)):
             return x.reduce(combine, axes)
         return self.across(parts, combine, [part.reduce(part.x, combine) for part in parts])
@@ -137,10 +147,14 @@ class _Splitter:
             first, second = (part.reduce(t, np.add) for t in (deviations, deviations * deviations))
             centre, first, second = (t.astype(FLOAT64) for t in (centre, first, second))
             moments.append((_count(part.x, part.inner), centre, first, second))
+        # Where a piece overflows, the answer is infinity, which must not meet its negative.
+        moments = [(n, c, (abs(d) < np.inf).select(d, 0), dd) for n, c, d, dd in moments]
         totals = [centre * count + first for count, centre, first, _ in moments]
         mean = (self.across(parts, np.add, totals) / _count(x, axes)).unsqueeze(parts[0].outer)
         squares = [
-            second + (centre - mean) * (2 * first + count * (centre - mean))
+            second.equals(np.inf).select(
+                second, second + (centre - mean) * (2 * first + count * (centre - mean))
+            )
             for count, centre, first, second in moments
         ]
         result = self.across(parts, np.add, squares)

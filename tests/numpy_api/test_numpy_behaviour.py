@@ -63,6 +63,15 @@ i ** -1
 (i > 0) ** 2, a[0, 0, 0] ** 2, (a * a) ** 0.5
 np.add(i, 1.5, dtype=np.float32), np.divmod(i, 2), a[0, 0, 0].item(), a[0, 0].tolist()
 np.add(i, 1.5, casting="no")
+a.item(7), a.item((1, 2, 3)), np.add(a[0, 0, 0], 1, out=...), np.take(a[0, 0, 0], 0, axis=0)
+a[:1, :1, :1].item(5)
+np.clip(a, 0)
+np.clip(a, 0, 1, min=0)
+np.var(a, ddof=1, correction=1)
+np.uint8(float(a[0, 0, 0]) + 1000)
+np.int64(float(a[0, 0, 0]) * np.inf * 0)
+np.matmul(a[0], a[1].T, out=np.zeros((2, 4, 4))), np.dot(i, i, out=np.zeros((), int))
+np.dot(a[0], 2.0, out=np.zeros((4, 5), "f4"))
 bool(a)
 len(a[0, 0, 0])
 a.no_such_attribute
@@ -86,6 +95,12 @@ np.subtract.at(a, (i, i), 1); np.maximum.at(a[0], [0, 0], a[1, :2])
 np.broadcast_to(i, (3,))[0] = 1
 a[0, 0, 0] += 1; a.T[0] = a[:, :, 1].T; a.T.reshape(-1)[0] = 99
 a.shape[0] = 1
+a[i[0], 0, 0] = a[0, 0, :2]
+a[0, 0] = [[1, 2, 3, 4, 5]]
+a[i + 9] = np.ones(7)
+np.add.at(a[0, 0, 0], (), 1)
+np.add.at(i, [0], [[1]])
+z = np.zeros((3, 3), int, order="F"); z.ravel("K")[1] = 7; a[0] += int(z[1, 0]); a[z] = 1
 """.strip().splitlines()
 
 
@@ -93,3 +108,13 @@ a.shape[0] = 1
 def test_agrees_with_numpy(line, backend):
     function = load(f"import numpy as np\ndef function(a, i):\n    {line}\n")["function"]
     same(function, (A, I), backend=backend)
+
+
+def test_a_row_chosen_at_run_time_sees_writes_through_another_argument(backend):
+    def function(a, alias, i):
+        row = a[i[0]]
+        alias[2, 0] = 7
+        row[1] += row[0]
+        return row
+
+    same(function, lambda: (a := A.copy(), a[:], I), backend=backend)

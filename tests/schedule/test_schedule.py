@@ -144,3 +144,35 @@ def test_casts_to_halves_round_as_numpy_does_next_to_a_tie(half, emitter):
         (floats, -floats, integers, -integers),
         backend=emitter,
     )
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64, np.int16])
+@pytest.mark.parametrize("n", [4, 8, 16])
+def test_small_transposes_that_fill_whole_vectors(n, dtype, emitter):
+    def function(a):
+        a += a.T
+        return (a * a.T)[::-1].copy()
+
+    same(function, (numbers(n, n, dtype=dtype),), backend=emitter)
+
+
+def test_a_float_product_overflows_only_where_numpys_does(emitter):
+    rising = np.arange(300, dtype=np.float32)
+    swinging = np.tile(np.float32([2.0**40, 2.0**-40]), (3, 50))[:, :-2]
+    same(lambda x: (x.prod(), x.cumprod(), x.prod(-1)), (rising,), (swinging,), backend=emitter)
+
+
+def test_a_long_variance_that_overflows_is_infinite(emitter):
+    x = numbers(200_001, dtype=np.float32)
+    x[1000:1100] = 1e37
+    same(lambda x: x.var(), (x,), backend=emitter)
+
+
+def test_many_reshapes_of_transposes_stay_cheap(emitter):
+    def shuffle(x):
+        y = x
+        for _ in range(40):
+            x, y = x.reshape(3, 7).T.reshape(-1) * 2, y.reshape(3, 7).T.reshape(-1)
+        return x, y
+
+    same(shuffle, (numbers(21),), backend=emitter)

@@ -2,8 +2,14 @@
 #pragma once
 #include "base.h"
 
-/* Inlining a kernel into each of its launches would only cost compile time. */
+/* Inlining a kernel into each of its launches would only cost compile time. GCC must not look
+   inside one at all: GCC 12 takes some strength-reduced addresses for null pointers, concludes
+   that the kernel has no effect, and drops the call. */
+#ifdef __clang__
 #define RC_KERNEL static __attribute__((noinline)) void
+#else
+#define RC_KERNEL static __attribute__((noipa)) void
+#endif
 
 #define RC_MIN(a, b) ((a) < (b) ? (a) : (b))
 

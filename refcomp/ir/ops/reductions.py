@@ -1,4 +1,4 @@
-"""Primitives that combine elements along axes. They may do so in any order."""
+"""Primitives that combine elements along axes. All but a float product may be regrouped."""
 
 from __future__ import annotations
 
@@ -26,6 +26,11 @@ def identity(combine: np.ufunc, dtype: DType) -> Any:
         return np.bool_(combine is np.minimum)
     limits = np.iinfo(dtype)
     return dtype.type(limits.min if combine is np.maximum else limits.max)
+
+
+def must_keep_order(combine: np.ufunc, dtype: DType) -> bool:
+    """Regrouped, one part of a float product can overflow while another is 0, and give NaN."""
+    return combine is np.multiply and is_float(dtype)
 
 
 def _without(operand: Type, axes: tuple[int, ...], dtype: DType) -> Type:

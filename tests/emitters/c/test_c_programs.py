@@ -101,3 +101,19 @@ def test_softmax_takes_each_exponential_once():
 
     (kernel,) = rc.compile(softmax).explain(np.zeros((64, 1024), "f4")).kernels
     assert kernel.source.count("exp_f32x") == 1
+
+
+def test_kept_rows_fit_on_a_small_stack(run_python):
+    script = """
+import threading, numpy as np, refcomp as rc
+def normalise(x):
+    for _ in range(30):
+        x = np.exp(x)
+        x = x / x.sum(1, keepdims=True)
+    return x
+compiled, x = rc.compile(normalise), np.ones((2, 8000), "f4")
+compiled(x)
+threading.stack_size(128 * 1024)
+threading.Thread(target=lambda: print(np.allclose(compiled(x), normalise(x)))).start()
+"""
+    assert run_python(script) == "True\n"
