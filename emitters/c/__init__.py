@@ -25,7 +25,12 @@ def emit(graph: Graph, options: Options) -> Module:
     kernels = [KernelText(kernel.name, each.source) for kernel, each in written.items()]
     preamble = headers.preamble(needs.functions, needs.lanes)
     source = "\n".join(
-        [preamble, *(kernel.source for kernel in kernels), write_host(program, written)]
+        [
+            preamble,
+            *needs.wrappers.values(),
+            *(kernel.source for kernel in kernels),
+            write_host(program, written),
+        ]
     )
     stages = {"prepared": prepared, "scheduled": program}
     return Module(

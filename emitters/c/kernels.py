@@ -13,8 +13,10 @@ from emitters.c import folds, rows
 from emitters.c.code import Code
 from emitters.c.spelling import CNamer, Needs, Spelling, literal, stored_type
 from emitters.c.vectorise import Lanes, choose, stride
+from refcomp.ir import ops
 from refcomp.ir.ops.reductions import identity
 from refcomp.ir.types import DType, short_name
+from refcomp.schedule.fusion import FUNCTION_COST, operation_cost
 from refcomp.schedule.loops import (
     Apply,
     Argument,
@@ -35,6 +37,7 @@ from refcomp.schedule.loops import (
 from refcomp.shapes.affine import Affine, Atom, Quotient, Remainder, Size, Symbol, spell
 
 _ITEM_COST = 8192  # instructions in one work item: enough to hide the cost of locating it
+_MAX_INLINED = 12  # functions such as sin in a kernel: each copy takes the compiler 8 ms
 
 
 @dataclass(frozen=True)
@@ -62,6 +65,8 @@ class KernelWriter:
         self.code, self.scope, self.stack_left = Code(), _Scope(), rows.STACK_BYTES
         self.namer = CNamer("context", "arguments", "begin", "end", "item", "first", "last")
         loops = [item.axis for item in statements(kernel.body) if isinstance(item, Loop)]
+        large = {item for item in statements(kernel.body) if _is_large_function(item)}
+        self.outlined = large if len(large) > _MAX_INLINED else set()
         axes = dict.fromkeys([*kernel.grid, *loops])
         self.axes = {axis: self.namer.fresh("ijklmn"[min(k, 5)]) for k, axis in enumerate(axes)}
         self.buffers = {buffer: self.namer.fresh(buffer.name) for buffer in kernel.parameters}
@@ -272,7 +277,10 @@ class KernelWriter:
             case Apply(op, operands):
                 self.code.mention(expr.location)
                 values = [self._value(operand, spelling) for operand in operands]
-                self._declare(expr, spelling.apply(op, [x.dtype for x in operands], values))
+                if isinstance(op, ops.Ufunc) and expr in self.outlined:
+                    self._declare(expr, spelling.outlined(op.ufunc, expr.dtype, values))
+                else:
+                    self._declare(expr, spelling.apply(op, [x.dtype for x in operands], values))
             case Running(combine, operand):
                 state, value = self.scope.states[expr], self._value(operand, spelling)
                 self.code.line(f"{state} = {spelling.ufunc(combine, expr.dtype, state, value)};")
@@ -346,3 +354,8 @@ class KernelWriter:
         else:
             place = f"&{array}[{self._index(index)}]"
             self.code.line(spelling.call("store_part", element, place, value, str(active)) + ";")
+
+
+def _is_large_function(item: Statement) -> bool:
+    is_uniform = isinstance(item, Apply) and all(x.dtype == item.dtype for x in item.operands)
+    return isinstance(item, Apply) and is_uniform and operation_cost(item.op) == FUNCTION_COST

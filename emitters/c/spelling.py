@@ -59,6 +59,7 @@ class Needs:
 
     functions: set[tuple[str, str, int]] = field(default_factory=set)
     lanes: set[int] = field(default_factory=set)
+    wrappers: dict[str, str] = field(default_factory=dict)  # the definition of each, by name
 
 
 def stored_type(dtype: DType) -> str:
@@ -106,6 +107,14 @@ class Spelling:
     def call(self, function: str, element: str, *arguments: str) -> str:
         self.needs.functions.add((function, element, self.count))
         return f"{function}_{self.of(element)}({', '.join(arguments)})"
+
+    def outlined(self, ufunc: np.ufunc, dtype: DType, operands: list[str]) -> str:
+        """A real call, where `ufunc` would put a copy of the function's body."""
+        kind, parameters = self.type(dtype), "ab"[: len(operands)]
+        name, body = f"call_{ufunc.__name__}_{kind}", self.ufunc(ufunc, dtype, *parameters)
+        declared = ", ".join(f"{kind} {parameter}" for parameter in parameters)
+        self.needs.wrappers[name] = f"RC_OUTLINED {kind} {name}({declared}) {{ return {body}; }}"
+        return f"{name}({', '.join(operands)})"
 
     def splat(self, scalar: str, dtype: DType) -> str:
         if not self.lanes:

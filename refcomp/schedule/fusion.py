@@ -31,7 +31,7 @@ Nest = tuple[Symbol, ...]
 # Costs for one element, where an addition is 1. Storing a value and loading it back is a trip
 # to memory, which on both targets takes about as long as ten additions.
 STORE_COST, RELOAD_COST = 8, 3
-_DIVISION_COST, _FUNCTION_COST = 4, 16
+_DIVISION_COST, FUNCTION_COST = 4, 16
 _CHEAP = {np.add, np.subtract, np.multiply, np.negative, np.absolute, np.maximum, np.minimum}
 _CHEAP |= {np.bitwise_and, np.bitwise_or, np.bitwise_xor, np.invert, np.left_shift, np.right_shift}
 _CHEAP |= {np.floor, np.ceil, np.trunc, np.rint, np.copysign}
@@ -48,7 +48,7 @@ def operation_cost(op: ops.Pointwise) -> int:
         return 0 if isinstance(op, ops.Copy) else 1
     if op.ufunc in _CHEAP or op.ufunc.types[0].endswith("?"):
         return 1
-    return _DIVISION_COST if op.ufunc in (np.divide, np.sqrt) else _FUNCTION_COST
+    return _DIVISION_COST if op.ufunc in (np.divide, np.sqrt) else FUNCTION_COST
 
 
 @dataclass(eq=False)
@@ -257,7 +257,7 @@ class _Planner:
         computed = sum(trips(use.nest) for use in uses)
         if isinstance(node.op, ops.Reduce | ops.ArgReduce) and node not in self.plan.unrolled:
             return self.why_reduction_is_stored(node, uses, computed)
-        is_modest = computed <= 2 * value.size and self.cost[value] <= 4 * _FUNCTION_COST
+        is_modest = computed <= 2 * value.size and self.cost[value] <= 4 * FUNCTION_COST
         if is_modest and len({use.root for use in uses}) == 1:
             return None  # twice in one kernel, as a softmax over a few classes needs
         if (

@@ -11,6 +11,8 @@
 #define RC_KERNEL static __attribute__((noipa)) void
 #endif
 
+#define RC_OUTLINED static __attribute__((noinline))
+
 #define RC_MIN(a, b) ((a) < (b) ? (a) : (b))
 
 /* The elements of a vector's initialiser: `value` for each `lane`, counting from `first`. */

@@ -117,3 +117,14 @@ threading.stack_size(128 * 1024)
 threading.Thread(target=lambda: print(np.allclose(compiled(x), normalise(x)))).start()
 """
     assert run_python(script) == "True\n"
+
+
+def test_many_transcendentals_are_called_rather_than_inlined():
+    def chain(x):
+        for i in range(20):
+            x = np.hypot(np.sin(x), i / 40)
+        return x
+
+    compiled, x = rc.compile(chain), numbers(37)
+    assert "call_sin_f64" in compiled.explain(x).source
+    np.testing.assert_allclose(compiled(x), chain(x), rtol=1e-13)
