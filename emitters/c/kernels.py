@@ -277,6 +277,9 @@ class KernelWriter:
             case Apply(op, operands):
                 self.code.mention(expr.location)
                 values = [self._value(operand, spelling) for operand in operands]
+                is_partial = spelling.lanes and self.scope.active < spelling.count
+                if is_partial and op == ops.Ufunc(np.floor_divide):  # idle lanes may hold 0
+                    values[1] = f"({values[1]} | ({spelling.type(expr.dtype)})({values[1]} == 0))"
                 if isinstance(op, ops.Ufunc) and expr in self.outlined:
                     self._declare(expr, spelling.outlined(op.ufunc, expr.dtype, values))
                 else:

@@ -29,8 +29,10 @@ def convert(x: Term, dtype: DType) -> Term:
 def _ready_to_round(x: Term, half: DType) -> Term:
     """A float32 that rounds to the half as `x` itself would. Rounding twice to nearest may not."""
     is_small_enough = x.dtype.itemsize < 4 or (x.dtype.kind in "iu" and half.kind == "f")
-    if x.dtype == FLOAT32 or is_small_enough or _rounds_twice(half):
+    if x.dtype == FLOAT32 or is_small_enough:
         return x.astype(FLOAT32)
+    if _rounds_twice(half):  # the addition keeps Triton from making one cast of the two
+        return x.astype(FLOAT32) + 0 if x.dtype.kind in "iu" else x.astype(FLOAT32)
     if x.dtype.kind in "iu" and x.dtype.itemsize == 8:
         spare = (1 << 11) - 1  # the bits that a float64 may lose
         sticky = (x | spare) - spare | ((x & spare) + spare & spare + 1)

@@ -128,3 +128,15 @@ def test_many_transcendentals_are_called_rather_than_inlined():
     compiled, x = rc.compile(chain), numbers(37)
     assert "call_sin_f64" in compiled.explain(x).source
     np.testing.assert_allclose(compiled(x), chain(x), rtol=1e-13)
+
+
+def test_the_idle_lanes_of_a_stored_divisor_do_not_trap(run_python):
+    script = """
+import numpy as np, refcomp as rc
+def divide(x, y):
+    return x // np.array([3, 0, 5, 7, 9, 2, 4], x.dtype), x % y, np.lcm(x, y)
+for dtype in ("i1", "u2", "i4", "u8"):
+    x, y = np.arange(70, dtype=dtype).reshape(10, 7), np.arange(7, dtype=dtype)
+    print(np.array_equal(rc.compile(divide)(x, y), divide(x, y)))
+"""
+    assert run_python(script) == "True\n" * 4
