@@ -7,7 +7,7 @@ import numpy as np
 from emitters.c.code import Code
 from emitters.c.spelling import CNamer, Spelling, literal
 from refcomp.ir.ops.reductions import identity
-from refcomp.ir.types import BOOL, INT32, INT64, short_name
+from refcomp.ir.types import BOOL, INT32, INT64, DType, short_name
 from refcomp.schedule.loops import ArgFold, Fold
 
 # A loop is cut into blocks of this many turns, each with an accumulator of its own. The CPU then
@@ -17,6 +17,8 @@ BLOCK_TURNS = 16
 
 class Accumulator:
     """`spelling` is for vectors if each lane has its own result, or if lanes share the axis."""
+
+    position_dtype: DType | None = None  # for one that needs to be told where each value is
 
     def __init__(
         self, fold: Fold, spelling: Spelling, code: Code, namer: CNamer, turns: int
@@ -66,6 +68,8 @@ class Accumulator:
 
 class PositionAccumulator(Accumulator):
     """Keeps the best value so far, and where it was."""
+
+    position_dtype: DType
 
     def __init__(
         self, fold: Fold, spelling: Spelling, code: Code, namer: CNamer, turns: int

@@ -13,9 +13,9 @@ import numpy as np
 
 from emitters.c.vectorise import Lanes
 from refcomp.ir import ops
+from refcomp.ir.ops.elementwise import COMPARISONS
 from refcomp.ir.types import BOOL, DType, is_half, short_name
 from refcomp.names import Namer, identifier
-from refcomp.passes.decompose import COMPARISONS
 
 # Any other core ufunc is a function in include/, by NumPy's name.
 _OPERATORS = {

@@ -20,12 +20,7 @@ import numpy as np
 from refcomp.capture import attributes, sourceless
 from refcomp.capture.containers import is_namedtuple
 from refcomp.capture.intrinsics import INTRINSICS, floating_point_errors, ignores_float_errors
-from refcomp.capture.objects import (
-    Function,
-    Handle,
-    Instance,
-    Method,
-)
+from refcomp.capture.objects import Function, Handle, Instance, Method
 from refcomp.capture.scopes import OuterScope, Scope
 from refcomp.capture.statements import Closure, Frame
 from refcomp.capture.syntax import find_definition

@@ -13,13 +13,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from refcomp.capture.containers import is_namedtuple
-from refcomp.capture.objects import (
-    Function,
-    Instance,
-    Method,
-    Transparent,
-    Unusable,
-)
+from refcomp.capture.objects import Function, Instance, Method, Transparent, Unusable
 from refcomp.capture.sources import Guard, Source, listed
 from refcomp.errors import RefcompError
 from refcomp.ir.graph import Value

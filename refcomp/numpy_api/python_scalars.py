@@ -12,12 +12,12 @@ from typing import Any
 import numpy as np
 
 from refcomp.errors import RefcompError
+from refcomp.ir.ops.elementwise import COMPARISONS
 from refcomp.ir.types import FLOAT64, Kind
 from refcomp.numpy_api.dispatch import on_host
 from refcomp.numpy_api.traced import HostScalar, Traced, new
 
 _NEVER_RAISE = [np.add, np.subtract, np.multiply, np.negative, np.positive, np.absolute]
-_COMPARISONS = [np.less, np.less_equal, np.greater, np.greater_equal, np.equal, np.not_equal]
 _MATH_NAMES = "sqrt exp expm1 log log2 log10 log1p sin cos tan sinh cosh tanh fabs"
 _MATH = {getattr(math, name): getattr(np, name) for name in _MATH_NAMES.split()}
 _CAN_OVERFLOW = [np.exp, np.expm1, np.sinh, np.cosh]
@@ -30,7 +30,7 @@ def operate(ufunc: np.ufunc, *operands: Traced) -> Traced:
         and on_host(operator.eq, operands[1], 2)
     )
     is_float = any(x.dtype == FLOAT64 for x in operands)
-    if not is_float or not (is_square or ufunc in (np.divide, *_NEVER_RAISE, *_COMPARISONS)):
+    if not is_float or not (is_square or ufunc in (np.divide, *_NEVER_RAISE, *COMPARISONS)):
         raise _unsupported(f"Python's {ufunc.__name__}")
     terms = [x.converted(FLOAT64) for x in operands]
     result, recorder = terms[0].call(ufunc, *terms), operands[0].recorder

@@ -9,6 +9,7 @@ import numpy as np
 
 from refcomp.errors import RefcompError
 from refcomp.ir import ops
+from refcomp.ir.ops.elementwise import COMPARISONS
 from refcomp.ir.terms import Term
 from refcomp.ir.types import BOOL, FLOAT64, DType, Kind
 from refcomp.numpy_api.dispatch import call, on_host
@@ -31,9 +32,6 @@ UFUNCS = frozenset(
     ufunc
     for ufunc in vars(np).values()
     if isinstance(ufunc, np.ufunc) and ufunc.signature is None and ufunc is not np.isnat
-)
-COMPARISONS = frozenset(
-    [np.less, np.less_equal, np.greater, np.greater_equal, np.equal, np.not_equal]
 )
 
 

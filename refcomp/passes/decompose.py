@@ -9,6 +9,7 @@ import numpy as np
 
 from refcomp.ir import ops
 from refcomp.ir.graph import Builder, Graph, Node, Value, rewrite
+from refcomp.ir.ops.elementwise import COMPARISONS
 from refcomp.ir.ops.reductions import identity
 from refcomp.ir.terms import Term
 from refcomp.ir.types import BOOL, FLOAT32, INT32, DType, is_float, is_half, widened
@@ -16,7 +17,6 @@ from refcomp.passes import decompose_floats as floats
 from refcomp.passes import decompose_integers as integers
 from refcomp.passes.decompose_casts import convert
 
-COMPARISONS = (np.less, np.less_equal, np.greater, np.greater_equal, np.equal, np.not_equal)
 _EVERYWHERE = (np.add, np.subtract, np.multiply, np.negative, np.maximum, np.minimum, np.power)
 
 # What is left afterwards, by the kind of the operands. 16-bit floats are only loaded, stored,

@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 import numpy as np
 
 from refcomp.ir import ops
+from refcomp.ir.ops.elementwise import COMPARISONS
 from refcomp.ir.types import INT32, INT64
-from refcomp.passes.decompose import COMPARISONS
 from refcomp.schedule.loops import (
     Apply,
     Buffer,

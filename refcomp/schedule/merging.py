@@ -8,16 +8,7 @@ from dataclasses import dataclass, field
 from refcomp.schedule.dependence import are_disjoint, clashes
 from refcomp.schedule.expressions import Expressions
 from refcomp.schedule.fusion import MAX_OPERATIONS, trips
-from refcomp.schedule.loops import (
-    Buffer,
-    Expr,
-    Fold,
-    Load,
-    Role,
-    Running,
-    Store,
-    needed_by,
-)
+from refcomp.schedule.loops import Buffer, Expr, Fold, Load, Role, Running, Store, needed_by
 from refcomp.schedule.nests import parallel_axes
 from refcomp.schedule.program import Product, Stop
 from refcomp.schedule.target import Target

@@ -15,6 +15,8 @@ from refcomp.ir.graph import Op
 from refcomp.ir.types import BOOL, DType, Type
 from refcomp.shapes.affine import Shape, Size
 
+COMPARISONS = (np.less, np.less_equal, np.greater, np.greater_equal, np.equal, np.not_equal)
+
 
 def broadcast(*shapes: Shape) -> Shape:
     result: list[Size] = [1] * max(map(len, shapes))

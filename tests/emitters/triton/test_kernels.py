@@ -89,11 +89,7 @@ KINDS = {
     ),
     "columns": (lambda x: (x.sum(0), x.argmin(0), x.max(0)), with_nans(700, 40)),
     "everything": (lambda x: (x.sum(), x.argmax()), whole(50001)),
-    "nested": (
-        lambda x, c: ((x[:, None] - c) ** 2).sum(-1).argmin(1),
-        whole(50, 20),
-        whole(7, 20),
-    ),
+    "nested": (lambda x, c: ((x[:, None] - c) ** 2).sum(-1).argmin(1), whole(50, 20), whole(7, 20)),
     "broadcast sum": (lambda x: np.broadcast_to(x, (9, 50)).sum(1), whole(9, 1)),
     "sum of negative zeros": (lambda x: (x.sum(1), x.cumsum(1)), -np.zeros((2, 64))),
     "long scan": (lambda x: x.cumsum(1), whole(2, 20000)),
