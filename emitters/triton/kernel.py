@@ -35,6 +35,7 @@ from refcomp.schedule.loops import (
     Statement,
     Store,
     indirections,
+    statements,
     symbols,
 )
 from refcomp.shapes.affine import Symbol
@@ -159,7 +160,9 @@ class _Writer:
             self._write_body(loop.body)
             for reduction in reductions:
                 reduction.turn()
-            if loop.ordered:
+            if loop.ordered and any(
+                isinstance(x, Store) and x.ordered for x in statements(loop.body)
+            ):
                 self.text.add("tl.debug_barrier()")
         for fold, reduction in zip(folds, reductions):
             self.text.cite(fold.location)

@@ -44,6 +44,10 @@ _SINGLE_TILES = (Tiles(128, 64, 32, 4, 3), Tiles(64, 64, 32, 4, 3), Tiles(32, 32
 _DOUBLE_TILES = (Tiles(128, 64, 16, 4, 3), Tiles(64, 64, 16, 4, 3), Tiles(32, 32, 32, 4, 3))
 _BUSY_SHARE = 0.75
 
+# A long sum is taken in stretches of at least this length, as BLAS does. In one chain, the error
+# of 65,536 float32 terms is 30 times as large as NumPy's.
+_STRETCH = 512
+
 # The interpreter's time goes by the number of operations, hardly by their size.
 _INTERPRETED_TILES = Tiles(128, 128, 128, 4, 1)
 
@@ -217,10 +221,24 @@ def _with_pointers(product: Product) -> list[str]:
         f"inner = tl.arange(0, {inner.tile}){wide}",
         f"a_tile = {_addresses(a)}",
         f"b_tile = {_addresses(b)}",
-        _start_total(product),
-        f"for start in range(0, {inner.size}, {inner.tile}):",
-        *_indent(step),
+        *_sum_over_inner(product, step),
         f"tl.store({_addresses(c)}, {_result(product)}{_mask(row_mask + column_mask)})",
+    ]
+
+
+def _sum_over_inner(product: Product, step: list[str]) -> list[str]:
+    inner, start = product.axes[2], _start_total(product)
+    is_exacting = product.a.dtype.itemsize >= 4 and not product.allow_tf32
+    if not is_exacting or inner.size <= 2 * _STRETCH:
+        return [start, f"for start in range(0, {inner.size}, {inner.tile}):", *_indent(step)]
+    stretch = max(_STRETCH, 1 << (inner.size.bit_length() // 2))
+    stop = f"tl.minimum(first + {stretch}, {inner.size})"
+    one_stretch = [start, f"for start in range(first, {stop}, {inner.tile}):", *_indent(step)]
+    return [
+        start.replace("total", "earlier"),
+        f"for first in range(0, {inner.size}, {stretch}):",
+        *_indent([*one_stretch, "earlier += total"]),
+        "total = earlier",
     ]
 
 

@@ -128,11 +128,14 @@ def atomic_combine(pointer, x, mask, combine: tl.constexpr, neutral):
     """An atomic update that the hardware lacks, for elements of 4 or 8 bytes.
 
     A lane takes the element out, leaving `neutral`, and puts the result back. If it then finds
-    that another lane has put something there meanwhile, it goes round again with that.
+    that another lane has put something there meanwhile, it goes round again with that. A lane
+    that would change nothing drops out, so a crowded maximum takes few rounds.
     """
     empty = tl.full(x.shape, 0, bits_of(x).dtype) + bits_of(neutral)
     cell = pointer.to(tl.pointer_type(empty.dtype), bitcast=True)
     while any_lane(mask):
+        now = tl.load(cell, mask=mask, other=0, volatile=True)
+        mask = mask & (bits_of(combine(now.to(x.dtype, bitcast=True), x)) != now)
         taken = tl.atomic_xchg(cell, empty, mask=mask, sem="relaxed")
         result = combine(taken.to(x.dtype, bitcast=True), x)
         found = tl.atomic_xchg(cell, bits_of(result), mask=mask, sem="relaxed")

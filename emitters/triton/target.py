@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from refcomp.ir.layout import Layout
+from refcomp.ir.ops.reductions import must_keep_order
 from refcomp.ir.types import DType, is_float
 from refcomp.schedule.target import Target
 
@@ -26,7 +27,7 @@ def is_product_operand(layout: Layout) -> bool:
 
 def is_atomic(combine: np.ufunc, dtype: DType) -> bool:
     """Words can be exchanged atomically, and the prelude builds any update from that."""
-    return dtype.itemsize >= 4
+    return dtype.itemsize >= 4 and not must_keep_order(combine, dtype)
 
 
 # Times are an H100's, for 16384 x 4096 float32s.

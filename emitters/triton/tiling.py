@@ -11,7 +11,9 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
+from refcomp.schedule.fusion import FUNCTION_COST, operation_cost
 from refcomp.schedule.loops import (
+    Apply,
     Buffer,
     Expr,
     Kernel,
@@ -105,7 +107,13 @@ def choose_tiling(kernel: Kernel, offsets: Mapping[Buffer, int]) -> Tiling:
             sizes.grow(axis, min(_INTERIOR_TILE if leads else _GRID_TILE, spread), run)
 
     if has_loops:
-        lanes = _COLUMN_LANES if streamed and streamed[0] in kernel.grid else _ROW_LANES
+        # Each lane is a copy of the code, and 64 of a few libdevice functions take 16 s to build.
+        is_light = all(
+            operation_cost(x.op) < FUNCTION_COST for x in everything if isinstance(x, Apply)
+        )
+        lanes = (
+            _COLUMN_LANES if is_light and streamed and streamed[0] in kernel.grid else _ROW_LANES
+        )
     else:
         lanes = _INTERIOR_LANES if leads else _grid_lanes(kernel)
     tile = max(map(sizes.tile, axes), default=1)

@@ -44,8 +44,9 @@ def _stays_scalar(a: Any, result: Traced) -> Traced:
 
 def _permute(function: Function, recorder: Recorder, a: Any, *args: Any, **kwargs: Any) -> Traced:
     array = as_array(recorder, a)
-    # Each axis of this empty array has its own number as its size.
-    axes = function(np.empty(range(array.ndim)), *concrete(args), **concrete(kwargs)).shape
+    # Each axis of this array has its own number as its stride.
+    numbered = np.ndarray((1,) * array.ndim, np.int8, bytes(1), strides=range(array.ndim))
+    axes = function(numbered, *concrete(args), **concrete(kwargs)).strides
     return _stays_scalar(a, transposed(array, axes))
 
 

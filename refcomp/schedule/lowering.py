@@ -12,10 +12,10 @@ from refcomp.ir import ops
 from refcomp.ir.graph import Graph, Node, Value
 from refcomp.ir.layout import Layout
 from refcomp.ir.steps import Broadcast, Index, Slice, Steps, base_index, view_layout
-from refcomp.ir.types import INT64, Array, Kind
+from refcomp.ir.types import INT32, INT64, Array, Kind
 from refcomp.schedule.dependence import clashes
 from refcomp.schedule.expressions import Expressions
-from refcomp.schedule.fusion import Plan, whole
+from refcomp.schedule.fusion import Plan, trips, whole
 from refcomp.schedule.loops import (
     ArgFold,
     Argument,
@@ -38,6 +38,8 @@ from refcomp.shapes.affine import Affine, Size, Symbol, bounds, dot
 
 # Below this, copying a stencil's result back costs less than launching kernels for its border.
 _ALTERNATING_SIZE = 4096
+# So few stores take less time in order than the three launches of a parallel scatter.
+_SERIAL_SCATTER = 16
 
 
 def address(place: Place, index: Index, steps: Steps = ()) -> Size:
@@ -249,7 +251,8 @@ class Lowering:
             store = self._store(place, (*chosen, *index[rank:]), value, root.axes, steps)
             repeating = tuple(axis for i in index[:rank] for axis in symbols(i))
             store = replace(store, combine=combine, is_scatter=True)
-            if combine is None and repeating and self.target.is_atomic(np.maximum, INT64):
+            is_many = repeating and trips(root.axes) > _SERIAL_SCATTER
+            if combine is None and is_many and self.target.is_atomic(np.maximum, INT64):
                 store = replace(store, mask=self._is_last(chosen, shape, repeating))
             elif combine is None or not self.target.is_atomic(combine, base.dtype):
                 store = replace(store, ordered=repeating)
@@ -259,9 +262,12 @@ class Lowering:
         """For a parallel scatter: whether no later turn writes to the same place."""
         layout = Layout.dense(shape[: len(chosen)])
         reason = "it settles which of two equal indices wins"
-        latest = Place(Buffer("latest", INT64, layout.size, Role.TEMPORARY, reason), layout)
+        dtype = INT32 if trips(axes) < 2**31 else INT64
+        latest = Place(Buffer("latest", dtype, layout.size, Role.TEMPORARY, reason), layout)
         strides = Layout.dense(tuple(axis.extent for axis in axes)).strides
-        turn = self.exprs.position(dot(map(Affine.of, axes), strides))
+        turn = self.exprs.apply(
+            ops.Cast(dtype), self.exprs.position(dot(map(Affine.of, axes), strides))
+        )
         any_turn = replace(self._store(latest, chosen, turn, axes), is_scatter=True)
         self.work += [any_turn, replace(any_turn, combine=np.maximum)]
         return self.exprs.apply(ops.Ufunc(np.equal), self._load(latest, chosen), turn)

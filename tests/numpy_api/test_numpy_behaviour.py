@@ -118,3 +118,7 @@ def test_a_row_chosen_at_run_time_sees_writes_through_another_argument(backend):
         return row
 
     same(function, lambda: (a := A.copy(), a[:], I), backend=backend)
+
+
+def test_an_array_with_many_axes_is_transposed():
+    same(lambda x: x.T + 1, (numbers(*[1, 1, 2] * 8),))

@@ -176,3 +176,17 @@ def test_many_reshapes_of_transposes_stay_cheap(emitter):
         return x, y
 
     same(shuffle, (numbers(21),), backend=emitter)
+
+
+def test_a_long_matrix_product_is_about_as_accurate_as_numpys(emitter):
+    a = np.random.default_rng(0).random((40_000, 40), np.float32)
+    product = rc.compile(lambda a: a.T @ a, backend=emitter)(a)
+    np.testing.assert_allclose(product, a.T.astype(float) @ a.astype(float), rtol=1.5e-6)
+
+
+@pytest.mark.parametrize("ufunc", [np.multiply, np.maximum, np.minimum])
+def test_updates_of_one_crowded_element(ufunc, emitter):
+    values = np.tile([2.0**-600, 2.0**600, 2.0**600, 2.0**-600], 30)
+    same(
+        lambda a, i, v: ufunc.at(a, i, v), (np.ones(2), np.zeros(120, int), values), backend=emitter
+    )

@@ -13,8 +13,9 @@ from typing import Any
 from refcomp.errors import RefcompError
 from refcomp.runtime.cuda.driver import Gpu, failure, gpu, gpu_in_use
 
-# Set when memory has come back from a stream that is not ordered with ours.
-_others_may_be_running = False
+# How often memory has come back from a stream that is not ordered with ours, and how many of
+# those times have been waited for.
+_returns = _returns_awaited = 0
 
 # What keeps other libraries' memory alive, each with the event after which we are done with it.
 _borrowed: deque[tuple[Any, object]] = deque()
@@ -29,8 +30,10 @@ class Block:
     def __init__(self, nbytes: int) -> None:
         self.pointer = 0
         device = gpu()
-        if _others_may_be_running:
+        if _returns != _returns_awaited:
             _wait_for_other_streams(device)
+        if _borrowed:
+            _return_borrowed(device)
         if nbytes:
             self.pointer = _allocate(device, nbytes)
 
@@ -68,8 +71,8 @@ class Lent:
         self.keeper = keeper
 
     def __del__(self) -> None:
-        global _others_may_be_running
-        _others_may_be_running = True
+        global _returns
+        _returns += 1
 
 
 def copy_to_device(pointer: int, host_address: int, nbytes: int) -> None:
@@ -121,9 +124,10 @@ def _allocate(device: Gpu, nbytes: int) -> int:
 
 
 def _wait_for_other_streams(device: Gpu) -> None:
-    global _others_may_be_running
-    _others_may_be_running = False
+    global _returns_awaited
+    so_far = _returns
     device.call("cuCtxSynchronize")
+    _returns_awaited = so_far
 
 
 def _return_borrowed(device: Gpu) -> None:
