@@ -27,11 +27,16 @@ _MOST_THREADS = 4096
 
 _MESSAGE_BYTES = 1024
 
-# Held across fork, so that a child never inherits a runtime that is half loaded.
 _lock = threading.RLock()
-os.register_at_fork(
-    before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
-)
+
+
+def _unlock_in_child() -> None:
+    """The lock is not taken for a fork. The compiler's is, and two could deadlock."""
+    global _lock
+    _lock = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_unlock_in_child)
 
 
 def address(needs_blas: bool) -> int:

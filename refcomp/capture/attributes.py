@@ -28,11 +28,13 @@ from refcomp.capture.outside import is_fixed
 from refcomp.capture.sources import Source
 from refcomp.errors import RefcompError
 from refcomp.numpy_api import operators
+from refcomp.numpy_api.dispatch import evaluate_now
 from refcomp.numpy_api.traced import Traced
 
 if TYPE_CHECKING:
     from refcomp.capture.tracer import Tracer
 
+_ARRAY_MAKERS = (np.mgrid, np.ogrid, np.r_, np.c_)
 _SLOTS = (types.MemberDescriptorType, types.GetSetDescriptorType)
 
 
@@ -157,7 +159,7 @@ def _of_instance(tracer: Tracer, instance: Instance, name: str) -> Any:
     elif name in getattr(real, "__dict__", ()) and not hasattr(type(found), "__set__"):
         return _read(tracer, real, instance._source, name)
     elif _is_containers(found):
-        return tracer.containers.method(instance, name)
+        return tracer.containers.method(instance, found.__name__)
     elif found is not MISSING:
         has_python_getter = isinstance(lookup(type(found), "__get__"), types.FunctionType)
         if has_python_getter and not isinstance(found, Transparent | enum.property):
@@ -215,6 +217,9 @@ def call_special(
     """What an operator or a builtin does with an instance."""
     cls, source = instance._class, instance._source
     found, _ = _class_attribute(tracer, cls, name)
+    if name == "__getitem__" and any(instance._real is maker for maker in _ARRAY_MAKERS):
+        tracer.outside.guard("{} is {}", source, instance._real)
+        return evaluate_now(tracer.recorder, instance._real.__getitem__, *args)
     if _is_python(found):
         return tracer.call(class_member(tracer, instance, name), args, kwargs)
     if name in ("__eq__", "__ne__") and found is lookup(object, name):
@@ -234,7 +239,7 @@ def call_special(
             return NotImplemented
         raise TypeError(f"{cls.__name__!r} object does not support {name}")
     if source and _is_containers(found):
-        return tracer.containers.method(instance, name)(*args)
+        return tracer.containers.method(instance, found.__name__)(*args)
     if name in ("__str__", "__format__") and found is lookup(object, name):
         return call_special(tracer, instance, "__repr__" if name == "__str__" else "__str__")
     raise RefcompError(

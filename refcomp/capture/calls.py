@@ -74,11 +74,13 @@ def _call_instance(tracer: Tracer, instance: Instance, args: Args, kwargs: Kwarg
             tracer.attribute(instance, n) for n in ("func", "args", "keywords")
         )
         return tracer.call(function, (*first, *args), {**keywords, **kwargs})
-    if isinstance(real, functools._lru_cache_wrapper) and not kwargs:
+    if isinstance(real, functools._lru_cache_wrapper) and all(
+        map(dispatch.is_on_host, dispatch.leaves((args, kwargs)))
+    ):
         # A cached function is meant to be called again, so each call's guards do just that.
-        args = concrete(args)
-        call = tracer.outside.source("{}(" + "{}, " * len(args) + ")", source, *args)
-        return tracer.outside.lift(real(*args), call)
+        args, kwargs = concrete((args, kwargs))
+        call = tracer.outside.source("{}(*{}, **{})", source, args, kwargs)
+        return tracer.outside.lift(real(*args, **kwargs), call)
     return attributes.call_special(tracer, instance, "__call__", *args, **kwargs)
 
 
@@ -129,7 +131,7 @@ def _call_fixed(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> An
 
 def _cannot_call(function: Any) -> RefcompError:
     _refuse_random(function)
-    name = getattr(function, "__name__", "This function")
+    name = getattr(function, "__qualname__", "This function")
     return RefcompError(
         f"{name}() cannot be called in a compiled function: refcomp cannot see what it does.",
         "Call it outside the compiled function, and pass in the result.",

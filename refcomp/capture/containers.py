@@ -76,7 +76,7 @@ class Containers:
         return lambda *args: getattr(self.whole(instance), name)(*map(self.whole, args))
 
     def whole(self, x: Any) -> Any:
-        """A real dict or list in place of a stand-in for one. Anything else stays as it is."""
+        """A real container in place of a stand-in for one. Anything else stays as it is."""
         if not (
             isinstance(x, Instance) and x._source and isinstance(x._real, MAPPINGS + SEQUENCES)
         ):
@@ -86,14 +86,20 @@ class Containers:
             return self._wholes[source]
         keys = outside.source("list({})", source)
         if not isinstance(real, MAPPINGS):
-            self._wholes[source] = self._items(list(real), keys)
+            items: Any = self._items(list(real), keys)
         elif all(type(key) is str for key in real):
             outside.guard("{} == {}", keys, list(real))
-            self._wholes[source] = {key: self._look_up(x, "get", key) for key in real}
+            items = {key: self._look_up(x, "get", key) for key in real}
         else:
             values = self._items(list(real.values()), outside.source("list({}.values())", source))
-            self._wholes[source] = dict(zip(self._items(list(real), keys), values))
-        return self._wholes[source]
+            items = dict(zip(self._items(list(real), keys), values))
+        if isinstance(real, collections.deque):
+            items = collections.deque(items, outside.read(real, source, "maxlen"))
+        elif isinstance(real, collections.defaultdict):
+            items = collections.defaultdict(outside.read(real, source, "default_factory"), items)
+        elif isinstance(real, collections.OrderedDict | tuple):
+            items = tuple(items) if isinstance(real, tuple) else collections.OrderedDict(items)
+        return self._wholes.setdefault(source, items)
 
     def _look_up(self, instance: Instance, name: str, key: Any, default: Any = None) -> Any:
         outside, real, source = self._tracer.outside, instance._real, instance._source

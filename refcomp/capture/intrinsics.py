@@ -17,7 +17,8 @@ import numpy as np
 
 from refcomp.capture import attributes
 from refcomp.capture.containers import is_namedtuple
-from refcomp.capture.objects import MISSING, Instance, Method, Super, unwrapped
+from refcomp.capture.objects import MISSING, Function, Handle, Instance, Method, Super, unwrapped
+from refcomp.capture.statements import Closure
 from refcomp.errors import RefcompError
 from refcomp.numpy_api import dispatch, operators
 from refcomp.numpy_api.traced import Traced, concrete
@@ -107,7 +108,9 @@ def sum_of(start: Any, *items: Any) -> Any:
     return sum(items, start)
 
 
-def _copied(tracer: Tracer, x: Any, copy_part: Callable[[Any], Any]) -> Any:
+def _copied(
+    tracer: Tracer, x: Any, copy_part: Callable[[Any], Any], remember: Callable[[Any], Any]
+) -> Any:
     cls, x = tracer.type_of(x), tracer.containers.whole(x)
     if isinstance(x, Traced):
         return copy.copy(x)
@@ -117,18 +120,23 @@ def _copied(tracer: Tracer, x: Any, copy_part: Callable[[Any], Any]) -> Any:
         return cls({key: copy_part(item) for key, item in x.items()})
     if is_namedtuple(cls):
         return x._make(map(copy_part, x))
-    if not isinstance(x, Instance | dict | list):
+    if isinstance(x, Method) and type(x.__func__) is not Method:
+        return Method(x.__func__, *map(copy_part, x._first))
+    if dispatch.is_on_host(x) or isinstance(x, _NEVER_COPIED):
         return x
     own = {name for base in cls.__mro__[:-1] for name in vars(base)}
-    if own & _COPYING_HOOKS and cls is not types.SimpleNamespace:
+    is_plain = own.isdisjoint(_COPYING_HOOKS) or cls is types.SimpleNamespace
+    if not (isinstance(x, Instance) and is_plain):
         raise RefcompError(f"A {cls.__name__} cannot be copied here.", "Copy it outside.")
     result = Instance(tracer, cls)
+    remember(result)  # first, since its methods may be among its attributes
     result._fields.update({k: copy_part(v) for k, v in tracer.attribute(x, "__dict__").items()})
     return result
 
 
+_NEVER_COPIED = (bytes, range, type, np.dtype, Handle, Function, Closure)
 _COPYING_HOOKS = {"__copy__", "__deepcopy__", "__reduce__", "__getstate__", "__new__", "__slots__"}
-INTRINSICS[copy.copy] = lambda tracer, x: _copied(tracer, x, lambda part: part)
+INTRINSICS[copy.copy] = lambda tracer, x: _copied(tracer, x, lambda part: part, lambda _: None)
 
 
 @_intrinsic(copy.deepcopy)
@@ -137,7 +145,8 @@ def _deepcopy(tracer: Tracer, x: Any) -> Any:
 
     def deep(part: Any) -> Any:
         if (key := tracer.outside.hash_of(part)) not in copies:
-            copies[key] = (part, _copied(tracer, part, deep))
+            twin = _copied(tracer, part, deep, lambda early: copies.update({key: (part, early)}))
+            copies[key] = (part, twin)
         return copies[key][1]
 
     return deep(x)

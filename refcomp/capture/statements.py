@@ -18,7 +18,7 @@ from refcomp.capture.objects import MISSING, Instance, refuse_if_ours, unwrapped
 from refcomp.capture.scopes import Scope
 from refcomp.capture.syntax import FunctionNode, local_names, parameters
 from refcomp.errors import RefcompError
-from refcomp.numpy_api.traced import Traced
+from refcomp.numpy_api.traced import Traced, concrete
 
 
 class Jump(enum.Enum):
@@ -140,7 +140,9 @@ class Frame(Expressions):
                 self.scope.store(self.mangled(name), function)
             case ast.Assert(test, message):
                 if __debug__ and not self.evaluate(test):
-                    self.throw(AssertionError(*([str(self.evaluate(message))] if message else [])))
+                    self.throw(
+                        AssertionError(*([concrete(self.evaluate(message))] if message else []))
+                    )
             case ast.Raise(None):
                 self.throw(self.handling[-1] if self.handling else RuntimeError("No exception"))
             case ast.Raise(ast.expr() as error, cause):

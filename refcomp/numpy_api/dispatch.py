@@ -23,6 +23,8 @@ _OTHER_PURE_NAMES = """bartlett blackman broadcast_shapes diag_indices dtype fin
     identity eye iinfo indices isdtype isscalar issubdtype kaiser promote_types tri tril_indices
     triu_indices"""
 _OTHER_PURE = {getattr(np, name) for name in _OTHER_PURE_NAMES.split()}
+# Their results share one block or one object, which nobody relies on.
+_GIVES_INDICES = {np.nonzero, np.ndarray.nonzero, np.where, np.unravel_index, np.diag_indices}
 _PLAIN = (bool, int, float, complex, str, bytes, range, type, np.generic, np.dtype, np.ndarray)
 
 
@@ -118,9 +120,10 @@ def evaluate_now(recorder: Recorder, function: Function, *args: Any, **kwargs: A
     result = function(*args, **kwargs)
     made = [x for x in leaves(result) if isinstance(x, np.ndarray)]
     arrays = [array for array, _ in given]
-    aliases = any(
-        np.may_share_memory(x, y) for i, x in enumerate(made) for y in arrays + made[:i]
-    ) and function not in (np.nonzero, np.ndarray.nonzero, np.where, np.unravel_index)
+    aliases = (
+        any(np.may_share_memory(x, y) for i, x in enumerate(made) for y in arrays + made[:i])
+        and function not in _GIVES_INDICES
+    )
     if aliases or any(array.tobytes() != before for array, before in given):
         raise RefcompError(
             f"{_name(function)} is not supported where it writes to an array or gives a view.",

@@ -109,19 +109,22 @@ def setitem(recorder: Recorder, a: Traced, key: Any, value: Any) -> None:
         raise ValueError("setting an array element with a sequence.")
     if target is not None:
         target.write(assignable(term, target.shape))
-    elif len(arrays) == 1 and is_mask(arrays[0][1]) and term.shape in ((), (1,)):
-        _fill_under_mask(a, items, term.reshape(()))
-    else:
+    elif not (len(arrays) == 1 and is_mask(arrays[0][1]) and _filled_under_mask(a, items, term)):
         key = advanced_key(a, items, term)
         key.view.write(key.in_gather_order(term), *key.indices)
 
 
-def _fill_under_mask(a: Traced, items: list[tuple[int, Any]], value: Term) -> None:
+def _filled_under_mask(a: Traced, items: list[tuple[int, Any]], value: Term) -> bool:
+    """`a[mask] = value` needs no count of the mask if each chosen place gets the same value."""
     place, (axis, mask) = next((k, pair) for k, pair in enumerate(items) if is_mask(pair[1]))
-    require_matching(a, axis, mask)
     later_axes = sum(item is None or isinstance(item, slice) for _, item in items[place + 1 :])
+    if len(value.shape) > later_axes and value.shape != (1,):
+        return False
+    require_matching(a, axis, mask)
     target = basic_view(a, items)
+    value = assignable(value, target.shape[target.ndim - later_axes :])
     target.write(mask.term.reshape(mask.shape + (1,) * later_axes).select(value, target.term))
+    return True
 
 
 @lowers(np.ufunc.at)

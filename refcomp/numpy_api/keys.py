@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,8 +12,10 @@ from refcomp.errors import RefcompError
 from refcomp.ir.steps import Reshape, Slice
 from refcomp.ir.terms import Term
 from refcomp.ir.types import BOOL, INT64, Kind, is_float
+from refcomp.numpy_api.dispatch import on_host
 from refcomp.numpy_api.recorder import Recorder
 from refcomp.numpy_api.traced import (
+    HostScalar,
     Traced,
     as_array,
     broadcast_shapes,
@@ -38,6 +41,7 @@ def _width(item: Any) -> int:
 def parse(a: Traced, key: Any) -> list[Any]:
     """The key as ints, slices, None, one Ellipsis and traced arrays, checked by NumPy."""
     items = [_parse_item(a.recorder, item) for item in (key if isinstance(key, tuple) else [key])]
+    items = [_settled(a, item) for item in items]
     blanks = [[ALL] * _width(item) if isinstance(item, Traced) else [item] for item in items]
     a.phantom()[tuple(item for blank in blanks for item in blank)]
     return items
@@ -54,8 +58,15 @@ def _parse_item(recorder: Recorder, item: Any) -> Any:
         return int(item) if isinstance(item, np.integer) else item
     if is_float(item.dtype):
         raise IndexError("arrays used as indices must be of integer (or boolean) type")
-    is_number = item.kind is not Kind.ARRAY and not is_mask(item)
-    return int(item.concrete()) if is_number and item.is_known() else item
+    return item
+
+
+def _settled(a: Traced, item: Any) -> Any:
+    """An integer scalar as an int, unless it can differ from call to call."""
+    if not isinstance(item, Traced) or item.kind is Kind.ARRAY or is_mask(item):
+        return item
+    varies = isinstance(item, HostScalar) and type(item) is not HostScalar and not a.is_known()
+    return int(item.concrete()) if item.is_known() and not varies else item
 
 
 def spelled_out(a: Traced, items: list[Any]) -> list[tuple[int, Any]]:
@@ -154,19 +165,27 @@ def _true_positions(a: Traced, axis: int, mask: Traced) -> list[Traced]:
     if not mask.is_known():
         raise RefcompError(
             "Selecting by a boolean mask gives a size that depends on the data, which is not "
-            "supported. Only `a[mask] = scalar` is.",
+            "supported. Only `a[mask] = one_value` is.",
             "Use np.where(mask, x, y), or the where= argument of a ufunc or a reduction.",
         )
     return [constant(a.recorder, positions) for positions in np.nonzero(mask.concrete())]
 
 
+def is_within(index: int, size: int) -> bool:
+    return -size <= int(index) < size
+
+
 def _in_range(index: Traced, size: int, axis: int, is_used: bool) -> Term:
     """The index checked against `size`, with negative entries counted from the end."""
+    message = f"index {{}} is out of bounds for axis {axis} with size {size}"
+    if isinstance(index, HostScalar):
+        if not on_host(is_within, index, size):
+            raise IndexError(message.format(index.concrete()))
+        return operand(index.recorder, on_host(operator.mod, on_host(int, index), size)).term
     term = index.term.astype(INT64)
     if not is_used:
         return term
     low, high = term.reduce(np.minimum), term.reduce(np.maximum)
-    message = f"index {{}} is out of bounds for axis {axis} with size {size}"
     fits = (low >= -size) & (high < size)
     index.recorder.check(fits, IndexError, message, (high < size).select(low, high))
     if index.is_known() and index.recorder.evaluate(low.value) >= 0:

@@ -74,7 +74,8 @@ def _power_shortcut(base: Traced, exponent: Traced) -> tuple[np.ufunc, list[Trac
     if isinstance(exponent, HostScalar) and exponent.kind is Kind.PYTHON:
         is_int, is_array = exponent.python_type is int, base.kind is Kind.ARRAY
         if is_array and is_int and on_host(operator.eq, exponent, 2):
-            return np.square, [base]
+            if (base.miniature() ** 2).dtype == np.square(base.miniature()).dtype:
+                return np.square, [base]
         if base.dtype.kind == "f" and not is_int and on_host(operator.eq, exponent, 0.5):
             if is_array:
                 return np.sqrt, [base]

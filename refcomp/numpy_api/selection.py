@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from refcomp.errors import RefcompError
 from refcomp.ir.terms import Term
 from refcomp.ir.types import BOOL, DType
 from refcomp.numpy_api.dispatch import call, evaluate_now, on_host
@@ -27,6 +28,11 @@ from refcomp.numpy_api.traced import (
 @lowers(np.where)
 def where(recorder: Recorder, condition: Any, *choices: Any) -> Any:
     if not choices:
+        if not operand(recorder, condition).is_known():
+            raise RefcompError(
+                "np.where(condition) is not supported: its size depends on the data.",
+                "Use the form np.where(condition, x, y).",
+            )
         return evaluate_now(recorder, np.where, condition)
     operands = [operand(recorder, x) for x in (condition, *choices)]
     like = probe(np.where, *operands)

@@ -138,8 +138,8 @@ class Traced:
             raise RefcompError(
                 f"The contents of an array are needed here as {purpose}, "
                 "but they are only known at run time.",
-                "Use np.where to choose between values, or do this step outside the compiled "
-                "function.",
+                "Keep it a NumPy value (np.where and np.minimum choose without a branch), or do "
+                "this step outside the compiled function.",
             )
         array = self.recorder.evaluate(self.term.value)
         if self.kind is Kind.ARRAY:

@@ -28,13 +28,17 @@ class Entry:
     was_cached: bool
 
 
-def folder() -> Path:
-    """The cache folder, which exists and is writable."""
+def _chosen_folder() -> Path:
     if not (chosen := os.environ.get("REFCOMP_CACHE_DIR")):
         import platformdirs  # 10 ms, so only when it is needed
 
         chosen = platformdirs.user_cache_dir("refcomp")
-    path = Path(chosen).expanduser().absolute()
+    return Path(chosen).expanduser().absolute()
+
+
+def folder() -> Path:
+    """Where new entries go. It exists and is writable."""
+    path = _chosen_folder()
     with contextlib.suppress(OSError):
         path.mkdir(mode=0o700, parents=True, exist_ok=True)
     return path if path.is_dir() and os.access(path, os.W_OK) else _stand_in_for(path)
@@ -43,8 +47,8 @@ def folder() -> Path:
 @functools.cache
 def _stand_in_for(unusable: Path) -> Path:
     warnings.warn(
-        f"refcomp cannot write to its cache folder {unusable}, so this process compiles "
-        "everything anew. Set REFCOMP_CACHE_DIR to a writable folder.",
+        f"refcomp cannot write to its cache folder {unusable}, so what this process "
+        "compiles is not kept. Set REFCOMP_CACHE_DIR to a writable folder.",
         stacklevel=2,
     )
     path, owner = tempfile.mkdtemp(prefix="refcomp-"), os.getpid()
@@ -68,13 +72,25 @@ def key(*parts: str | bytes) -> str:
 
 def fetch(name: str, build: Callable[[], bytes]) -> Entry:
     """The entry called `name`, built and stored first if it is absent or damaged."""
-    path = folder() / name
+    if entry := _read(_chosen_folder() / name) or _read(folder() / name):
+        return entry
+    content = build()
+    try:
+        return _write(folder() / name, content)
+    except OSError:
+        return _write(_stand_in_for(_chosen_folder()) / name, content)
+
+
+def _read(path: Path) -> Entry | None:
     with contextlib.suppress(OSError):
         stored = path.read_bytes()
         content, digest = stored[:-_DIGEST_BYTES], stored[-_DIGEST_BYTES:]
         if hashlib.sha256(content).digest() == digest:
             return Entry(path, content, was_cached=True)
-    content = build()
+    return None
+
+
+def _write(path: Path, content: bytes) -> Entry:
     # Processes may race here: each writes a file of its own, and renaming is atomic.
     descriptor, draft = tempfile.mkstemp(dir=path.parent, prefix=".draft-")
     try:

@@ -237,3 +237,14 @@ def test_arguments_are_not_kept_alive(size):
     if size != 6:
         gc.collect()  # any exception's frames are a cycle
     assert alive() is None
+
+
+def test_a_changing_index_compiles_once_more(backend):
+    def store(table, row, i):
+        table[i] += row
+        table[0, i] = table[i, -1]
+        return table[i]
+
+    positions = [0, 1, -1, 3, 4, np.int64(2), np.uint8(3), -5]
+    same(store, *[(numbers(4, 6), X, i) for i in positions], backend=backend)
+    assert compiles(lambda x, i: x[i] * np.arange(1.0, 7)[2], *[(X, i) for i in range(6)]) == 2

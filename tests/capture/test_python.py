@@ -434,3 +434,28 @@ def test_a_refusal_names_the_line_and_changes_nothing(function):
 def test_an_argument_that_kernels_cannot_take_is_named(argument, cause):
     error = refusal(lambda data: np.exp(data), argument)
     assert cause in error.cause and "data" in error.cause
+
+
+class Bound:
+    def __init__(self, weight):
+        self.weight, self.predict = weight, self.linear
+
+    def linear(self, x):
+        return x * self.weight
+
+
+class Dotted(dict):
+    __getattr__ = dict.get
+
+
+def test_copies_of_outside_objects_behave_as_the_originals_class_does():
+    def function(x):
+        window, twin = history.copy(), copy.deepcopy(net)
+        window.append(x)
+        twin.weight += 1
+        return sum(window), history == [1.0, 2.0], twin.predict(x), counts.copy()["new"], dotted.k
+
+    history, net = collections.deque([1.0, 2.0], maxlen=2), Bound(1.0)
+    counts, dotted = collections.defaultdict(int), Dotted(k=3)
+    same(function, (X,))
+    assert "deque" in refusal(lambda x: copy.deepcopy(collections.deque([x])), X).cause

@@ -140,3 +140,21 @@ for dtype in ("i1", "u2", "i4", "u8"):
     print(np.array_equal(rc.compile(divide)(x, y), divide(x, y)))
 """
     assert run_python(script) == "True\n" * 4
+
+
+def test_forking_while_another_thread_compiles(run_python):
+    script = """
+import faulthandler, os, threading, time, warnings, numpy as np, refcomp as rc
+faulthandler.dump_traceback_later(100, exit=True)
+warnings.simplefilter("ignore")
+f = rc.compile(lambda x: x + 1)
+f(np.ones(1))
+thread = threading.Thread(target=lambda: [f(np.ones(n)) for n in range(2, 12)])
+thread.start()
+while thread.is_alive():
+    if not (child := os.fork()):
+        os._exit(int(f(np.ones(99)).sum() != 198))
+    assert os.waitpid(child, 0)[1] == 0
+print("done")
+"""
+    assert run_python(script) == "done\n"
