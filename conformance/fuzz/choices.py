@@ -13,6 +13,7 @@ Shape = tuple[int, ...]
 SHORT_SIZES = (2, 3, 1, 4, 5, 8, 3, 4, 7, 8, 16, 17, 33, 67)
 # Just past the powers of two at which emitters change strategy.
 LONG_SIZES = (131, 515, 1031, 4099, 16_387, 40_961, 70_001, 262_147)
+MOST_LITERALS = 70
 # Most programs use the common dtypes, and most of a compiler's fast paths are for them.
 WEIGHTED_DTYPES = (*FULL_FLOATS * 5, INTEGERS[0], INTEGERS[1], *DTYPES)
 
@@ -59,7 +60,7 @@ def basic_index(builder: Builder, shape: Shape) -> str:
 
 
 def new_array(builder: Builder, shape: Shape, dtype: DType | None = None) -> Value:
-    """A new argument, in any layout."""
+    """A new argument or constant, in any layout."""
     require(math.prod(shape) <= builder.max_elements)
     layouts = [(shape, "")] * 5
     if shape:
@@ -73,12 +74,20 @@ def new_array(builder: Builder, shape: Shape, dtype: DType | None = None) -> Val
     else:
         layouts += [(shape, "[()]")] * 2
     stored, view = builder.choose(layouts)
+    if builder.arguments and 0 < math.prod(stored) <= MOST_LITERALS and builder.one_in(5):
+        return _literal(builder, stored, any_dtype(builder) if dtype is None else dtype, view)
     stretched = bool(shape) and not view and builder.one_in(12)
     stored = (1, *shape[1:]) if stretched else stored
     kind = builder.choose(["", "", "", "", ', "noise"', ', "edges"'])
     spelled = spell(any_dtype(builder) if dtype is None else dtype)
     array = f"sample([call, {len(builder.arguments)}], {stored}, {spelled}{kind}){view}"
     return builder.argument(f"np.broadcast_to({array}, {shape})" if stretched else array)
+
+
+def _literal(builder: Builder, shape: Shape, dtype: DType, view: str) -> Value:
+    """An array that is known while tracing, which takes other paths than an argument."""
+    numbers = np.random.default_rng(builder.below(100)).integers(-3 * (dtype.kind != "u"), 6, shape)
+    return builder.define(f"np.array({numbers.tolist()}, {spell(dtype)}){view}")
 
 
 def new_indices(builder: Builder, shape: Shape, size: int) -> Value:

@@ -25,12 +25,13 @@ def simplify(graph: Graph) -> Graph:
 
 
 def remove_idle_copies(graph: Graph) -> Graph:
-    """Afterwards a copy is left only where it, or what it was taken from, is updated.
+    """Afterwards a copy is left only where it, or what it was taken from, is written to.
 
     Of copies of views of copies, every other one stays, so that no chain of steps grows long.
     """
     bases = {n.result: n.operands[0] for n in graph.nodes if isinstance(n.op, ops.View)}
-    updated = {n.operands[0] for n in graph.nodes if isinstance(n.op, ops.Update | ops.Scatter)}
+    writes = ops.Update | ops.Scatter | ops.Commit
+    updated = {n.operands[0] for n in graph.nodes if isinstance(n.op, writes)}
     idle = set()
     for node in graph.nodes:
         if type(node.op) is ops.Copy:

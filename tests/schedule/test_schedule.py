@@ -190,3 +190,13 @@ def test_updates_of_one_crowded_element(ufunc, emitter):
     same(
         lambda a, i, v: ufunc.at(a, i, v), (np.ones(2), np.zeros(120, int), values), backend=emitter
     )
+
+
+@pytest.mark.parametrize("dtype", [bool, np.float16])
+def test_a_copy_outlives_a_scatter_that_is_done_in_a_wider_dtype(dtype, emitter):
+    def function(a, i):
+        saved = a.copy()
+        np.add.at(a, i, np.ones(2, dtype))
+        return saved, a[i]
+
+    same(function, (np.zeros(5, dtype), np.array([1, 1])), backend=emitter)
