@@ -23,7 +23,7 @@ from refcomp.ir.layout import Layout
 from refcomp.ir.steps import Broadcast, Steps, apply_steps
 from refcomp.ir.types import Kind
 from refcomp.numpy_api.chosen_rows import ChosenRow
-from refcomp.numpy_api.traced import Storage, Traced
+from refcomp.numpy_api.traced import HostScalar, Storage, Traced
 
 OUTPUTS = Source("run_the_graph()")  # bound by whoever runs the graph
 
@@ -49,6 +49,8 @@ class Results:
         cls = type(x)
         if isinstance(x, ScalarInput):
             return x.source
+        if isinstance(x, HostScalar):
+            return x.example
         if isinstance(x, Traced):
             return self._array(x)
         if isinstance(x, Handle):

@@ -25,6 +25,8 @@ _OTHER_PURE_NAMES = """bartlett blackman broadcast_shapes diag_indices dtype fin
 _OTHER_PURE = {getattr(np, name) for name in _OTHER_PURE_NAMES.split()}
 # Their results share one block or one object, which nobody relies on.
 _GIVES_INDICES = {np.nonzero, np.ndarray.nonzero, np.where, np.unravel_index, np.diag_indices}
+# Of scalars these give a scalar, as ufuncs do.
+_KEEP_SCALARS = {np.isclose, np.allclose, np.round, np.around, np.clip, np.real, np.nan_to_num}
 _PLAIN = (bool, int, float, complex, str, bytes, range, type, np.generic, np.dtype, np.ndarray)
 
 
@@ -48,7 +50,7 @@ def call(recorder: Recorder, function: Function, args: tuple[Any, ...], kwargs: 
     takes_scalars = isinstance(function, np.ufunc) or is_scalar_type(function)
     if takes_scalars and not kwargs and all(map(is_on_host, args)):
         return on_host(function, *args)
-    if function in (np.isclose, np.allclose) and all(map(is_on_host, args)):
+    if function in _KEEP_SCALARS and all(map(is_on_host, [*args, *kwargs.values()])):
         return on_host(functools.partial(function, **concrete(kwargs)), *args)
     if isinstance(ufunc := getattr(function, "__self__", None), np.ufunc):
         function, args = getattr(np.ufunc, function.__name__), (ufunc, *args)

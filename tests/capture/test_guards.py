@@ -248,3 +248,12 @@ def test_a_changing_index_compiles_once_more(backend):
     positions = [0, 1, -1, 3, 4, np.int64(2), np.uint8(3), -5]
     same(store, *[(numbers(4, 6), X, i) for i in positions], backend=backend)
     assert compiles(lambda x, i: x[i] * np.arange(1.0, 7)[2], *[(X, i) for i in range(6)]) == 2
+
+
+def test_numpy_functions_of_a_float_can_decide_a_loop():
+    def advance(x, duration):
+        for _ in range(int(np.round(np.clip(duration, 0, 2) / 0.5))):
+            x = x + duration
+        return x
+
+    assert compiles(advance, (X, 1.0), (X, 1.125), (X, 9.0)) == 2
