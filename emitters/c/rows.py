@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 
-from refcomp.schedule.fusion import operation_cost
+from refcomp.schedule.estimates import operation_cost
 from refcomp.schedule.loops import Apply, Expr, Fold, Loop, Statement, Store, statements, walk
 
 STACK_BYTES = 64 * 1024  # for all the rows of a kernel: a thread's stack can be as small as 128 KB

@@ -11,7 +11,7 @@ from emitters.c.spelling import CNamer, Needs, Spelling, literal, stored_type
 from emitters.c.vectorise import Lanes, stride
 from refcomp.ir import ops
 from refcomp.ir.types import DType, short_name
-from refcomp.schedule.fusion import FUNCTION_COST, operation_cost
+from refcomp.schedule.estimates import FUNCTION_COST, operation_cost
 from refcomp.schedule.loops import (
     Apply,
     Argument,

@@ -12,7 +12,8 @@ from dataclasses import dataclass, field
 from emitters.c.headers import is_vectorised
 from refcomp.ir import ops
 from refcomp.ir.types import short_name
-from refcomp.schedule.fusion import operation_cost, trips
+from refcomp.schedule.estimates import operation_cost
+from refcomp.schedule.fusion import trips
 from refcomp.schedule.loops import (
     Apply,
     ArgFold,

@@ -11,7 +11,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
-from refcomp.schedule.fusion import FUNCTION_COST, operation_cost
+from refcomp.schedule.estimates import FUNCTION_COST, operation_cost
 from refcomp.schedule.loops import (
     Apply,
     Buffer,

@@ -13,42 +13,28 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-import numpy as np
-
 from refcomp.ir import ops
 from refcomp.ir.graph import Graph, Node, Value
 from refcomp.ir.layout import Layout
 from refcomp.ir.ops.elementwise import broadcast
 from refcomp.ir.steps import Broadcast, Index, base_index, view_layout
+from refcomp.schedule.estimates import (
+    FUNCTION_COST,
+    MAX_OPERATIONS,
+    RELOAD_COST,
+    STORE_COST,
+    TINY_AXIS,
+    Estimates,
+)
 from refcomp.schedule.loops import symbols
 from refcomp.schedule.memory_order import memory_order, reduced_axes
-from refcomp.schedule.ownership import base_values, values_read
 from refcomp.schedule.target import Target
 from refcomp.shapes.affine import Affine, Size, Symbol, atoms, static
 
 Nest = tuple[Symbol, ...]
 
-# Costs for one element, where an addition is 1. Storing a value and loading it back is a trip
-# to memory, which on both targets takes about as long as ten additions.
-STORE_COST, RELOAD_COST = 8, 3
-_DIVISION_COST, FUNCTION_COST = 4, 16
-_CHEAP = {np.add, np.subtract, np.multiply, np.negative, np.absolute, np.maximum, np.minimum}
-_CHEAP |= {np.bitwise_and, np.bitwise_or, np.bitwise_xor, np.invert, np.left_shift, np.right_shift}
-_CHEAP |= {np.floor, np.ceil, np.trunc, np.rint, np.copysign}
-# Compile time grows faster than kernel size, and registers run out.
-MAX_OPERATIONS = 300
 # An index doubles in length with each reshape of a transpose.
 _MAX_INDEX_ATOMS = 12
-# Coordinates, colours and the like: an axis this short is written out rather than looped over.
-_TINY_AXIS = 4
-
-
-def operation_cost(op: ops.Pointwise) -> int:
-    if not isinstance(op, ops.Ufunc):
-        return 0 if isinstance(op, ops.Copy) else 1
-    if op.ufunc in _CHEAP or op.ufunc.types[0].endswith("?"):
-        return 1
-    return _DIVISION_COST if op.ufunc in (np.divide, np.sqrt) else FUNCTION_COST
 
 
 @dataclass(eq=False)
@@ -72,10 +58,10 @@ class Use:
 @dataclass
 class Plan:
     layouts: dict[Value, Layout]  # for each value, in case it is stored
+    unrolled: set[Node]  # reductions without a loop
     roots: dict[Node, Root] = field(default_factory=dict)
     reasons: dict[Value, str] = field(default_factory=dict)  # why each stored value is stored
     indices: dict[Value, list[Index]] = field(default_factory=dict)  # where each is computed
-    unrolled: set[Node] = field(default_factory=set)  # reductions without a loop
 
     def reads(self, node: Node, index: Index) -> list[tuple[Value, Index]]:
         """The elements that the node needs for its element at `index`."""
@@ -101,7 +87,7 @@ class Plan:
         """A loop index for each reduced axis, the fastest in memory last."""
         if not isinstance(node.op, ops.Reduce | ops.ArgReduce) or node in self.unrolled:
             return {}
-        (x,), taken = node.operands, set().union(*map(symbols, index))
+        (x,), taken = node.operands, _free_symbols(index)
         order = [axis for axis in self.layouts[x].order if axis in reduced_axes(node)]
         return loop_indices(x.shape, order, taken)
 
@@ -113,6 +99,10 @@ class Plan:
             for a, n in enumerate(shape)
         ]
         return itertools.product(*choices)
+
+
+def _free_symbols(index: Index) -> set[Symbol]:
+    return set().union(*map(symbols, index))
 
 
 def _broadcast_read(value: Value, index: Index) -> tuple[Value, Index]:
@@ -154,74 +144,9 @@ def plan_fusion(graph: Graph, target: Target) -> Plan:
 
 class _Planner:
     def __init__(self, graph: Graph, target: Target) -> None:
-        self.target, self.bases = target, base_values(graph)
-        self.plan = Plan(_layouts(graph))
+        self.target, self.estimates = target, Estimates(graph, target)
+        self.plan = Plan(_layouts(graph), self.estimates.unrolled)
         self.uses: dict[Value, dict[Use, None]] = defaultdict(dict)
-        self.required = dict.fromkeys(graph.outputs, "it is a result")
-        overwritten: dict[Value, float] = {}
-        for position, node in enumerate(graph.nodes):
-            self._note_requirements(node)
-            if isinstance(node.op, ops.Update | ops.Scatter | ops.Commit):
-                overwritten.setdefault(node.operands[0], position)
-        # For each value, were it and all that it reads fused: the cost of an element, the last
-        # position at which its memory is intact, and whether there is a reduction in it.
-        self.cost: dict[Value, float] = defaultdict(lambda: 1)
-        self.deadline: dict[Value, float] = {}
-        self.reduces: set[Value] = set()
-        for node in graph.nodes:
-            if node.results:
-                self._estimate(node, overwritten)
-
-    def _note_requirements(self, node: Node) -> None:
-        held: Sequence[Value] = ()
-        match node.op:
-            case ops.Update() | ops.Scatter():
-                held, why = [node.operands[0], node.result], "it is written to"
-            case ops.Matmul():
-                held, why = [*node.operands, node.result], "a matrix product reads or gives it"
-            case ops.Gather():
-                held, why = node.operands[:1], "it is indexed by an array"
-            case ops.Check() | ops.Commit():
-                held, why = values_read(node), "the host program reads it"
-            case ops.Hold():
-                held, why = node.results, "it holds the pieces of a long reduction"
-            case ops.Accumulate() | ops.Empty():
-                held, why = node.results, f"it comes from {node.op.name}"
-        for value in held:
-            self.required.setdefault(self.bases.get(value, value), why)
-
-    def _estimate(self, node: Node, overwritten: dict[Value, float]) -> None:
-        result, cost, deadline = node.result, 0.0, math.inf
-        is_reduction = isinstance(node.op, ops.Reduce | ops.ArgReduce)
-        for operand in node.operands:
-            is_fusible = operand not in self.required and operand in self.deadline
-            deadline = min(
-                deadline,
-                self.deadline[operand] if is_fusible else overwritten.get(operand, math.inf),
-            )
-            # A smaller operand is reused, so it is hoisted or stored on its own account.
-            is_own = is_fusible and (operand.size >= result.size or not self.cost[operand])
-            cost += self.cost[operand] if is_own else 1
-            if is_own and operand in self.reduces:
-                self.reduces.add(result)
-        if isinstance(node.op, ops.Pointwise):
-            cost += operation_cost(node.op)
-        elif is_reduction:
-            length = node.operands[0].size // max(result.size, 1)
-            limit = self.target.unrolled_length if result.size > _TINY_AXIS else _TINY_AXIS
-            cost = (cost + 1) * length
-            if (
-                isinstance(node.op, ops.Reduce)
-                and length <= limit
-                and cost <= MAX_OPERATIONS // 2
-                or length == 1
-            ):
-                self.plan.unrolled.add(node)
-            else:
-                self.reduces.add(result)
-        elif isinstance(node.op, ops.Constant) and result.shape:
-            cost = 1
-        self.cost[result], self.deadline[result] = min(cost, 1e9), deadline
 
     def visit(self, node: Node, position: int) -> None:
         if not node.results or isinstance(node.op, ops.Constant):
@@ -238,47 +163,45 @@ class _Planner:
             use.root.operations += isinstance(node.op, ops.Pointwise)
             nest = (*use.nest, *plan.fold_axes(node, use.index).values())
             for operand, index in plan.reads(node, use.index):
-                free = frozenset().union(*map(symbols, index))
+                free = _free_symbols(index)
                 depth = max((k + 1 for k, axis in enumerate(nest) if axis in free), default=0)
                 self.uses[operand][Use(use.root, index, nest[:depth])] = None
 
     def why_stored(self, node: Node, uses: list[Use]) -> str | None:
-        value = node.result
-        if value in self.required:
-            return self.required[value]
-        if any(use.root.position > self.deadline[value] for use in uses):
+        value, estimates = node.result, self.estimates
+        if value in estimates.required:
+            return estimates.required[value]
+        if any(use.root.position > estimates.deadline[value] for use in uses):
             return "what it reads is overwritten before it is used"
         if any(len(list(atoms(i))) > _MAX_INDEX_ATOMS for use in uses for i in use.index):
             return "its index has been through too many reshapes"
-        if not self.cost[value]:
+        if not (cost := estimates.cost[value]):
             return None
         if any(use.root.operations > MAX_OPERATIONS for use in uses):
             return "the kernel would be too long"
         computed = sum(trips(use.nest) for use in uses)
         if isinstance(node.op, ops.Reduce | ops.ArgReduce) and node not in self.plan.unrolled:
             return self.why_reduction_is_stored(node, uses, computed)
-        is_modest = computed <= 2 * value.size and self.cost[value] <= 4 * FUNCTION_COST
+        is_modest = computed <= 2 * value.size and cost <= 4 * FUNCTION_COST
         if is_modest and len({use.root for use in uses}) == 1:
             return None  # twice in one kernel, as a softmax over a few classes needs
-        if (
-            self.cost[value] * (computed - value.size)
-            > STORE_COST * value.size + RELOAD_COST * computed
-        ):
+        if cost * (computed - value.size) > STORE_COST * value.size + RELOAD_COST * computed:
             return f"each element would be computed {computed / value.size:.0f} times"
         return None
 
     def why_reduction_is_stored(self, node: Node, uses: list[Use], computed: int) -> str | None:
-        length = node.operands[0].size // node.result.size
+        results = node.result.size
         for use in uses:
-            if computed > node.result.size or set(use.nest) != set().union(
-                *map(symbols, use.index)
-            ):
+            if computed > results or set(use.nest) != _free_symbols(use.index):
                 return "the reduction would be repeated"
+            # Fused, the kernel is parallel only over the loops that lie outside the reduction.
             pieces = trips([axis for axis in use.root.grid if axis in use.nest])
-            elements = max(trips(use.nest) * length, trips(use.root.axes))
-            if pieces < node.result.size or trips(use.root.axes) > pieces:
-                if not self.target.is_parallel_enough(pieces, elements):
-                    return "the kernel would have too little parallel work"
+            stored = trips(use.root.axes)
+            elements = max(trips(use.nest) * node.operands[0].size // results, stored)
+            if pieces < max(results, stored) and not self.target.is_parallel_enough(
+                pieces, elements
+            ):
+                return "the kernel would have too little parallel work"
         return None
 
     def root(self, node: Node, position: int) -> Root:
@@ -304,7 +227,7 @@ class _Planner:
             return Root(position, axes, [index], axes[: len(axes) - (shape[node.op.axis] > 1)])
         if isinstance(node.op, ops.Scatter):
             return Root(position, axes, [index], ())
-        if source in self.reduces and len(axes) > 1 and axes[-1].extent <= _TINY_AXIS:
+        if source in self.estimates.reduces and len(axes) > 1 and axes[-1].extent <= TINY_AXIS:
             # Written out, the reductions for x, y and z share one loop and its work.
             last = Affine.of(axes[-1])
             indices = [tuple(k if i == last else i for i in index) for k in range(axes[-1].extent)]

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from refcomp.schedule.dependence import are_disjoint, clashes
+from refcomp.schedule.estimates import MAX_OPERATIONS
 from refcomp.schedule.expressions import Expressions
-from refcomp.schedule.fusion import MAX_OPERATIONS, trips
+from refcomp.schedule.fusion import trips
 from refcomp.schedule.loops import Buffer, Expr, Fold, Load, Role, Running, Store, needed_by
 from refcomp.schedule.nests import parallel_axes
 from refcomp.schedule.program import Product, Stop

@@ -1,0 +1,108 @@
+"""What fusion needs to know of each value before it decides anything."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from refcomp.ir import ops
+from refcomp.ir.graph import Graph, Node, Value
+from refcomp.schedule.ownership import base_values, values_read
+from refcomp.schedule.target import Target
+
+# Costs for one element, where an addition is 1. Storing a value and loading it back is a trip
+# to memory, which on both targets takes about as long as ten additions.
+STORE_COST, RELOAD_COST = 8, 3
+_DIVISION_COST, FUNCTION_COST = 4, 16
+_CHEAP = {np.add, np.subtract, np.multiply, np.negative, np.absolute, np.maximum, np.minimum}
+_CHEAP |= {np.bitwise_and, np.bitwise_or, np.bitwise_xor, np.invert, np.left_shift, np.right_shift}
+_CHEAP |= {np.floor, np.ceil, np.trunc, np.rint, np.copysign}
+# Compile time grows faster than kernel size, and registers run out.
+MAX_OPERATIONS = 300
+# Coordinates, colours and the like: an axis this short is written out rather than looped over.
+TINY_AXIS = 4
+
+
+def operation_cost(op: ops.Pointwise) -> int:
+    if not isinstance(op, ops.Ufunc):
+        return 0 if isinstance(op, ops.Copy) else 1
+    if op.ufunc in _CHEAP or op.ufunc.types[0].endswith("?"):
+        return 1
+    return _DIVISION_COST if op.ufunc in (np.divide, np.sqrt) else FUNCTION_COST
+
+
+class Estimates:
+    """Each estimate supposes that the value, and all that it reads, is fused."""
+
+    def __init__(self, graph: Graph, target: Target) -> None:
+        self.required = _must_be_stored(graph)  # with the reason for each
+        self.cost: dict[Value, float] = {}  # of one element
+        self.deadline: dict[Value, float] = {}  # the last position at which its memory is intact
+        self.reduces: set[Value] = set()  # those with a reduction's loop in them
+        self.unrolled: set[Node] = set()  # reductions that are better without a loop
+        self._target = target
+        self._overwritten: dict[Value, float] = {}
+        for position, node in enumerate(graph.nodes):
+            if isinstance(node.op, ops.Update | ops.Scatter | ops.Commit):
+                self._overwritten.setdefault(node.operands[0], position)
+        for node in graph.nodes:
+            if node.results:
+                self._estimate(node)
+
+    def _estimate(self, node: Node) -> None:
+        result, cost, deadlines = node.result, 0.0, [math.inf]
+        for operand in node.operands:
+            if operand in self.required or operand not in self.cost:  # it is in memory
+                cost += 1
+                deadlines.append(self._overwritten.get(operand, math.inf))
+                continue
+            deadlines.append(self.deadline[operand])
+            if operand.size < result.size:  # reused, so hoisted or stored on its own account
+                cost += min(self.cost[operand], 1)
+                continue
+            cost += self.cost[operand]
+            if operand in self.reduces:
+                self.reduces.add(result)
+        match node.op:
+            case ops.Pointwise():
+                cost += operation_cost(node.op)
+            case ops.Constant():
+                cost = bool(result.shape)
+            case ops.Reduce() | ops.ArgReduce():
+                cost = self._reduction_cost(node, cost)
+        self.cost[result], self.deadline[result] = min(cost, 1e9), min(deadlines)
+
+    def _reduction_cost(self, node: Node, cost_of_operand: float) -> float:
+        length = node.operands[0].size // max(node.result.size, 1)
+        cost = (cost_of_operand + 1) * length
+        limit = self._target.unrolled_length if node.result.size > TINY_AXIS else TINY_AXIS
+        is_short = length <= limit and cost <= MAX_OPERATIONS // 2
+        if length == 1 or (is_short and isinstance(node.op, ops.Reduce)):
+            self.unrolled.add(node)
+        else:
+            self.reduces.add(node.result)
+        return cost
+
+
+def _must_be_stored(graph: Graph) -> dict[Value, str]:
+    bases, reasons = base_values(graph), dict.fromkeys(graph.outputs, "it is a result")
+    for node in graph.nodes:
+        held: Sequence[Value] = ()
+        match node.op:
+            case ops.Update() | ops.Scatter():
+                held, why = [node.operands[0], node.result], "it is written to"
+            case ops.Matmul():
+                held, why = [*node.operands, node.result], "a matrix product reads or gives it"
+            case ops.Gather():
+                held, why = node.operands[:1], "it is indexed by an array"
+            case ops.Check() | ops.Commit():
+                held, why = values_read(node), "the host program reads it"
+            case ops.Hold():
+                held, why = node.results, "it holds the pieces of a long reduction"
+            case ops.Accumulate() | ops.Empty():
+                held, why = node.results, f"it comes from {node.op.name}"
+        for value in held:
+            reasons.setdefault(bases.get(value, value), why)
+    return reasons
