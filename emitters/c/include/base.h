@@ -24,7 +24,12 @@ typedef u16 bf16; /* a bit pattern */
 #define RC_VECTOR(type, lanes) RC_JOIN(RC_JOIN(type, x), lanes)
 
 /* The same bytes as another type. If that type is the smaller one, the first of them. */
-#define RC_REINTERPRET(type, value) ((union { __typeof__(value) from; type to; }){value}.to)
+#define RC_REINTERPRET(type, value)                                         \
+    ({                                                                      \
+        __auto_type rc_value = (value);                                     \
+        union { __typeof__(rc_value) from; type to; } rc_both = {rc_value}; \
+        rc_both.to;                                                         \
+    })
 
 #if defined(__AVX512F__) && defined(__AVX512BW__) && defined(__AVX512DQ__) && defined(__AVX512VL__)
 #define RC_VECTOR_BYTES 64
