@@ -19,12 +19,12 @@ class Code:
         self._lines.append("    " * self._depth + text)
 
     @contextlib.contextmanager
-    def block(self, heading: str = "") -> Iterator[None]:
+    def block(self, heading: str = "", closing: str = "}") -> Iterator[None]:
         self.line(f"{heading} {{".lstrip())
         self._depth, self._location = self._depth + 1, None
         yield
         self._depth -= 1
-        self.line("}")
+        self.line(closing)
 
     def mention(self, location: Location | None) -> None:
         """Show the user's line, if it is not the one shown last."""

@@ -40,13 +40,13 @@ def write_host(program: Program, kernels: Mapping[Kernel, WrittenKernel]) -> str
     passed = passed_buffers(program)
     names = {buffer: namer.fresh(buffer.name) for buffer in [*passed, *program.temporaries]}
 
-    with code.block("struct rc_arguments"):
+    with code.block("struct rc_arguments", closing="};"):
         code.line("const rc_runtime *runtime;")
         code.line("void *detail;")
         for buffer in passed:
             kind = f"{stored_type(buffer.dtype)} " if buffer.role is Role.SCALAR else "void *"
             code.line(f"{kind}{names[buffer]};")
-    code.line(";")
+    code.line("")
     with code.block(f"int {ENTRY}(const struct rc_arguments *given)"):
         code.line("const rc_runtime *runtime = given->runtime;")
         for buffer in passed:
@@ -77,7 +77,7 @@ def write_host(program: Program, kernels: Mapping[Kernel, WrittenKernel]) -> str
         if is_allocated:
             code.line("runtime->release(scratch);")
         code.line("return status;")
-    return str(code).replace("}\n;\n", "};\n\n")
+    return str(code)
 
 
 def _data(field: str) -> str:

@@ -104,7 +104,7 @@ def view_of(base: Any, steps: Steps, layout: Layout) -> Any:
         return apply_steps(base, steps) if steps else base[...]
     size = base.itemsize
     writeable = base.writeable and not any(isinstance(step, Broadcast) for step in steps)
-    strides = tuple(stride * size for stride in layout.strides)
+    strides = layout.byte_strides(size)
     return base.restride(layout.offset * size, layout.shape, strides, writeable)
 
 

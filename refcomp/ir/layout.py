@@ -44,6 +44,9 @@ class Layout:
         low = sum(reach for reach in reaches if reach < 0)
         return self.offset + low, self.offset + sum(reaches) - low + 1
 
+    def byte_strides(self, itemsize: int) -> tuple[int, ...]:
+        return tuple(stride * itemsize for stride in self.strides)
+
     def is_dense(self, order: Sequence[int] | None = None) -> bool:
         wanted = Layout.dense(self.shape, order).strides
         same = all(n == 1 or a == b for n, a, b in zip(self.shape, self.strides, wanted))

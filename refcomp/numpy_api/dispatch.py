@@ -144,8 +144,6 @@ def _constants(recorder: Recorder, result: Any) -> Any:
 
 
 def _name(function: Any) -> str:
-    if isinstance(function, functools.partial):
-        return _name(function.func)
     module = getattr(function, "__module__", None) or ""
     prefix = module.replace("numpy", "np") + "." if module.startswith("numpy") else ""
     return prefix + str(getattr(function, "__qualname__", function.__name__))

@@ -24,20 +24,27 @@ def simplify(graph: Graph) -> Graph:
     return graph
 
 
+def base_values(graph: Graph) -> dict[Value, Value]:
+    """For each view, the value that it shows, through any views in between."""
+    bases: dict[Value, Value] = {}
+    for node in graph.nodes:
+        if isinstance(node.op, ops.View):
+            bases[node.result] = bases.get(node.operands[0], node.operands[0])
+    return bases
+
+
 def remove_idle_copies(graph: Graph) -> Graph:
     """Afterwards a copy is left only where it, or what it was taken from, is written to.
 
     Of copies of views of copies, every other one stays, so that no chain of steps grows long.
     """
-    bases = {n.result: n.operands[0] for n in graph.nodes if isinstance(n.op, ops.View)}
+    bases = base_values(graph)
     writes = ops.Update | ops.Scatter | ops.Commit
     updated = {n.operands[0] for n in graph.nodes if isinstance(n.op, writes)}
     idle = set()
     for node in graph.nodes:
         if type(node.op) is ops.Copy:
-            source = node.operands[0]
-            while source in bases:
-                source = bases[source]
+            source = bases.get(node.operands[0], node.operands[0])
             if updated.isdisjoint([source, node.result]) and source not in idle:
                 idle.add(node.result)
     return rewrite(graph, lambda _, node: node.operands[0] if idle & set(node.results) else None)

@@ -15,5 +15,5 @@ def host_allocator(dtype: DType, layout: Layout) -> Callable[[], Array]:
     """A function that gives a new array, owning its memory, in this dense layout."""
     if layout.is_dense():
         return functools.partial(np.empty, layout.shape, dtype)
-    strides = tuple(stride * dtype.itemsize for stride in layout.strides)
+    strides = layout.byte_strides(dtype.itemsize)
     return lambda: np.ndarray(layout.shape, dtype, strides=strides)

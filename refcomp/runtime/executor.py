@@ -9,7 +9,6 @@ from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 
-from refcomp.ir.layout import Layout
 from refcomp.ir.types import BOOL, INT64, Array, DType
 from refcomp.runtime.arrays import host_allocator
 from refcomp.runtime.cuda.array import DeviceArray
@@ -68,7 +67,7 @@ class _Output:
     def at(place: Place) -> _Output:
         dtype, layout = place.buffer.dtype, place.layout
         nbytes, allocator = layout.size * dtype.itemsize, host_allocator(dtype, layout)
-        return _Output(dtype, layout.shape, _byte_strides(layout, dtype), nbytes, allocator)
+        return _Output(dtype, layout.shape, layout.byte_strides(dtype.itemsize), nbytes, allocator)
 
 
 class Executor:
@@ -193,7 +192,7 @@ class _Copy:
     def download(self, dtype: DType) -> Array:
         span = np.empty(self._nbytes, np.uint8)
         self._machine.copy_out(span.ctypes.data, self.pointer - self._before, self._nbytes)
-        strides = _byte_strides(self._layout, dtype)
+        strides = self._layout.byte_strides(dtype.itemsize)
         return np.ndarray(self._layout.shape, dtype, span, self._before, strides)
 
 
@@ -210,7 +209,3 @@ def _write_back(copies: Sequence[_Copy]) -> None:
         changes.append((old, new, old != new))
     for old, new, has_changed in changes:
         np.copyto(old, new, where=has_changed)
-
-
-def _byte_strides(layout: Layout, dtype: DType) -> tuple[int, ...]:
-    return tuple(stride * dtype.itemsize for stride in layout.strides)

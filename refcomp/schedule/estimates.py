@@ -9,7 +9,8 @@ import numpy as np
 
 from refcomp.ir import ops
 from refcomp.ir.graph import Graph, Node, Value
-from refcomp.schedule.ownership import base_values, values_read
+from refcomp.passes.simplify import base_values
+from refcomp.schedule.ownership import values_read
 from refcomp.schedule.target import Target
 
 # Costs for one element, where an addition is 1. Storing a value and loading it back is a trip

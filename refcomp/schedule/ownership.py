@@ -7,6 +7,7 @@ from dataclasses import replace
 from refcomp.ir import ops
 from refcomp.ir.graph import Builder, Graph, Node, Value
 from refcomp.ir.types import Kind
+from refcomp.passes.simplify import base_values
 
 
 def give_ownership(graph: Graph) -> Graph:
@@ -74,11 +75,6 @@ def values_read(node: Node) -> tuple[Value, ...]:
     if isinstance(node.op, ops.View):
         return ()
     return node.operands[1:] if isinstance(node.op, ops.Commit) else node.operands
-
-
-def base_values(graph: Graph) -> dict[Value, Value]:
-    """For each view, the value that it shows."""
-    return {node.result: node.operands[0] for node in graph.nodes if isinstance(node.op, ops.View)}
 
 
 def _leading_to_commits(graph: Graph) -> dict[Value, Value]:

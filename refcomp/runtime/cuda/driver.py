@@ -34,7 +34,6 @@ class Gpu:
         major = self._attribute("COMPUTE_CAPABILITY_MAJOR")
         self.capability = 10 * major + self._attribute("COMPUTE_CAPABILITY_MINOR")
         self.shared_bytes_limit = self._attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
-        self.multiprocessors = self._attribute("MULTIPROCESSOR_COUNT")
 
     def call(self, name: str, *arguments: Any) -> Any:
         """What the driver's function `name` returns, apart from its status."""
