@@ -23,8 +23,6 @@ _OTHER_PURE_NAMES = """bartlett blackman broadcast_shapes diag_indices dtype fin
     identity eye iinfo indices isdtype isscalar issubdtype kaiser promote_types tri tril_indices
     triu_indices"""
 _OTHER_PURE = {getattr(np, name) for name in _OTHER_PURE_NAMES.split()}
-# Their results share one block or one object, which nobody relies on.
-_GIVES_INDICES = {np.nonzero, np.ndarray.nonzero, np.where, np.unravel_index, np.diag_indices}
 # Of scalars these give a scalar, as ufuncs do.
 _KEEP_SCALARS = {np.isclose, np.allclose, np.round, np.around, np.clip, np.real, np.nan_to_num}
 _PLAIN = (bool, int, float, complex, str, bytes, range, type, np.generic, np.dtype, np.ndarray)
@@ -120,27 +118,24 @@ def evaluate_now(recorder: Recorder, function: Function, *args: Any, **kwargs: A
     args, kwargs = concrete((args, kwargs))
     given = [(x, x.tobytes()) for x in leaves((args, kwargs)) if isinstance(x, np.ndarray)]
     result = function(*args, **kwargs)
-    made = [x for x in leaves(result) if isinstance(x, np.ndarray)]
+    made = list({id(x): x for x in leaves(result) if isinstance(x, np.ndarray)}.values())
     arrays = [array for array, _ in given]
-    aliases = (
-        any(np.may_share_memory(x, y) for i, x in enumerate(made) for y in arrays + made[:i])
-        and function not in _GIVES_INDICES
-    )
+    aliases = any(np.shares_memory(x, y) for i, x in enumerate(made) for y in arrays + made[:i])
     if aliases or any(array.tobytes() != before for array, before in given):
         raise RefcompError(
             f"{_name(function)} is not supported where it writes to an array or gives a view.",
             "Call it outside the compiled function, and pass in the result.",
         )
-    return _constants(recorder, result)
+    return _with_constants(
+        result, {id(x): constant(recorder, x) for x in made if type(x) is np.ndarray}
+    )
 
 
-def _constants(recorder: Recorder, result: Any) -> Any:
-    if type(result) is np.ndarray:
-        return constant(recorder, result)
+def _with_constants(result: Any, constants: dict[int, Traced]) -> Any:
     if isinstance(result, list | tuple):
-        items = [_constants(recorder, item) for item in result]
+        items = [_with_constants(item, constants) for item in result]
         return getattr(type(result), "_make", type(result))(items)
-    return result
+    return constants.get(id(result), result)
 
 
 def _name(function: Any) -> str:

@@ -125,3 +125,12 @@ def test_a_row_chosen_at_run_time_sees_writes_through_another_argument(backend):
 
 def test_an_array_with_many_axes_is_transposed():
     same(lambda x: x.T + 1, (numbers(*[1, 1, 2] * 8),))
+
+
+def test_an_array_that_a_constant_result_holds_twice_is_one_array(backend):
+    def function(a):
+        rows, columns = np.diag_indices(3)
+        columns += 1
+        return rows, columns, a[0][rows, columns], np.nonzero(np.eye(2))[1]
+
+    same(function, (A,), backend=backend)
