@@ -53,7 +53,11 @@ class Module:
 
 
 class Emitter(Protocol):
-    """A module or an object with these two names."""
+    """A module or an object with these two names.
+
+    With a third, `DYNAMIC = True`, it takes symbolic sizes, `Cond`, `Loop` and `AssociativeScan`.
+    Without it, sizes are specialised and loops unrolled, and what cannot be is refused.
+    """
 
     @property
     def DEVICES(self) -> Sequence[str]:

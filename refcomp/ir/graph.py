@@ -2,21 +2,34 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar
+from typing import Any, Self, TypeVar
 
 from refcomp.errors import Location
 from refcomp.ir.layout import Layout
+from refcomp.ir.steps import Step
 from refcomp.ir.types import DType, Kind, Type
-from refcomp.shapes.affine import static
+from refcomp.shapes.affine import Affine, Shape, Size, Variable, product, variables
+
+T = TypeVar("T")
 
 
 class Op:
     """A primitive with its static parameters. Equal ops on equal operands give equal results."""
 
-    has_effect: ClassVar[bool] = False
+    @property
+    def has_effect(self) -> bool:
+        return False
+
+    @property
+    def subgraphs(self) -> tuple[Graph, ...]:
+        return ()
+
+    def with_subgraphs(self, *subgraphs: Graph) -> Self:
+        raise NotImplementedError
 
     @property
     def name(self) -> str:
@@ -39,19 +52,20 @@ class Op:
 class Value:
     type: Type
     name: str = ""  # the user's variable, if there is one: only for reading
+    # For an int64 scalar: the variable that it defines, from here to the end of its graph.
+    variable: Variable | None = None
 
     @property
     def dtype(self) -> DType:
         return self.type.dtype
 
     @property
-    def shape(self) -> tuple[int, ...]:
-        """The sizes as numbers, for code that cannot work on symbols."""
-        return static(self.type.shape)
+    def shape(self) -> Shape:
+        return self.type.shape
 
     @property
-    def size(self) -> int:
-        return math.prod(self.shape)
+    def size(self) -> Size:
+        return product(self.shape)
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -66,13 +80,22 @@ class Node:
         (only,) = self.results
         return only
 
+    @property
+    def variables(self) -> set[Variable]:
+        """Those that must be defined before it. A size can be the only use of another node."""
+        shapes = (size for result in self.results for size in result.shape)
+        used = variables(*sizes_in(tuple(vars(self.op).values())), *shapes)
+        used.update(*(graph.free_variables for graph in self.op.subgraphs))
+        return used.difference(result.variable for result in self.results)
+
 
 @dataclass(frozen=True)
 class Graph:
     """A program in SSA form, closed over its inputs. Nodes with effects run in the order given.
 
     Values inside have no layout. Inputs come with one, and each output is asked for in one: the
-    layout that NumPy would give it.
+    layout that NumPy would give it. A subgraph needs no layouts, and its sizes may use the
+    variables of the graphs around it.
     """
 
     name: str
@@ -83,12 +106,29 @@ class Graph:
     output_layouts: tuple[Layout, ...]
     location: Location  # of the function
 
+    @functools.cached_property
+    def has_effect(self) -> bool:
+        return any(node.op.has_effect for node in self.nodes)
+
+    @functools.cached_property
+    def free_variables(self) -> frozenset[Variable]:
+        used = variables(*(size for value in self.inputs for size in value.shape))
+        used.update(*(node.variables for node in self.nodes))
+        values = [*self.inputs, *(result for node in self.nodes for result in node.results)]
+        return frozenset(used.difference(value.variable for value in values))
+
     def __str__(self) -> str:
         from refcomp.ir.printer import print_graph
 
         return print_graph(self)
 
     __repr__ = __str__
+
+
+def subgraph(
+    name: str, inputs: list[Value], nodes: list[Node], outputs: list[Value], location: Location
+) -> Graph:
+    return Graph(name, tuple(inputs), tuple(nodes), tuple(outputs), (), (), location)
 
 
 class Builder:
@@ -126,3 +166,46 @@ def rewrite(graph: Graph, rule: Callable[[Builder, Node], Value | None]) -> Grap
             replaced[node.result] = new
     outputs = tuple(replaced.get(output, output) for output in graph.outputs)
     return replace(graph, nodes=tuple(builder.nodes), outputs=outputs)
+
+
+def map_subgraphs(graph: Graph, function: Callable[[Graph], Graph]) -> Graph:
+    """Apply `function` to the subgraphs of the graph's own nodes."""
+
+    def mapped(node: Node) -> Node:
+        return replace(node, op=node.op.with_subgraphs(*map(function, node.op.subgraphs)))
+
+    if not any(node.op.subgraphs for node in graph.nodes):
+        return graph
+    return replace(graph, nodes=tuple(mapped(n) if n.op.subgraphs else n for n in graph.nodes))
+
+
+def all_nodes(nodes: tuple[Node, ...] | list[Node]) -> Iterator[Node]:
+    """The nodes, each followed by those of its subgraphs."""
+    for node in nodes:
+        yield node
+        for graph in node.op.subgraphs:
+            yield from all_nodes(graph.nodes)
+
+
+def sizes_in(x: Any) -> Iterator[Affine]:
+    """The symbolic sizes in a step, a layout, or tuples of these and of anything else."""
+    if isinstance(x, Affine):
+        yield x
+    elif isinstance(x, tuple):
+        for item in x:
+            yield from () if type(item) is int else sizes_in(item)
+    elif isinstance(x, Step | Layout):
+        yield from sizes_in(tuple(getattr(x, name) for name in x.__match_args__))
+
+
+def map_sizes(x: T, function: Callable[[Affine], Size]) -> T:
+    """An op, or what `sizes_in` takes, with `function` applied to each symbolic size."""
+    given: Any = x
+    if isinstance(x, Affine):
+        given = function(x)
+    elif isinstance(x, tuple):
+        given = tuple(item if type(item) is int else map_sizes(item, function) for item in x)
+    elif isinstance(x, Op | Step | Layout):
+        fields = dataclasses.fields(given)
+        given = type(given)(*(map_sizes(getattr(x, each.name), function) for each in fields))
+    return given  # type: ignore[no-any-return]

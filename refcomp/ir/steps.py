@@ -11,20 +11,20 @@ import numpy as np
 
 from refcomp.ir.layout import Layout, reshape_groups
 from refcomp.ir.types import Array
-from refcomp.shapes.affine import Size, constant_part, dot
+from refcomp.shapes.affine import Shape, Size, dot, static
 
 Index: TypeAlias = tuple[Size, ...]
 
 
 @dataclass(frozen=True, slots=True)
 class Step:
-    shape: tuple[int, ...]  # of the view
+    shape: Shape  # of the view
 
     def apply(self, parent: Array) -> Array:
         """The view, taken by NumPy."""
         raise NotImplementedError
 
-    def parent_index(self, index: Index, parent_shape: tuple[int, ...]) -> Index:
+    def parent_index(self, index: Index, parent_shape: Shape) -> Index:
         """Which element of the parent the view shows at `index`."""
         raise NotImplementedError
 
@@ -35,37 +35,41 @@ class Step:
 
 @dataclass(frozen=True, slots=True)
 class Slice(Step):
-    starts: tuple[int, ...]
-    steps: tuple[int, ...]
+    starts: Index
+    steps: tuple[Size, ...]
 
     @staticmethod
-    def along(shape: tuple[int, ...], axis: int, start: int, stop: int) -> Slice:
+    def along(shape: Shape, axis: int, start: Size, stop: Size) -> Slice:
         sizes = (*shape[:axis], stop - start, *shape[axis + 1 :])
         starts = tuple(start if a == axis else 0 for a in range(len(shape)))
         return Slice(sizes, starts, (1,) * len(shape))
 
     @property
     def slices(self) -> tuple[slice, ...]:
-        stops = [a + n * step for a, n, step in zip(self.starts, self.shape, self.steps)]
-        return tuple(map(slice, self.starts, [s if s >= 0 else None for s in stops], self.steps))
+        parts = zip(*map(static, (self.starts, self.shape, self.steps)))
+        return tuple(
+            slice(a, a + n * step if a + n * step >= 0 else None, step) if n else slice(0, 0, 1)
+            for a, n, step in parts
+        )
 
     def apply(self, parent: Array) -> Array:
         return parent[self.slices] if self.shape else parent[...]
 
-    def parent_index(self, index: Index, parent_shape: tuple[int, ...]) -> Index:
+    def parent_index(self, index: Index, parent_shape: Shape) -> Index:
         return tuple(i * step + start for i, start, step in zip(index, self.starts, self.steps))
 
     def layout(self, parent: Layout) -> Layout:
         strides = tuple(stride * step for stride, step in zip(parent.strides, self.steps))
-        offset = parent.offset + constant_part(dot(self.starts, parent.strides))
+        offset = parent.offset + dot(self.starts, parent.strides)
         return Layout(self.shape, strides, offset)
 
     def __str__(self) -> str:
-        def show(s: slice) -> str:
-            stop, step = "" if s.stop is None else s.stop, "" if s.step == 1 else f":{s.step}"
-            return f"{s.start}:{stop}{step}"
+        def show(start: Size, n: Size, step: Size) -> str:
+            stop = start + n * step
+            is_open = isinstance(stop, int) and stop < 0
+            return f"{start}:{'' if is_open else stop}{'' if step == 1 else f':{step}'}"
 
-        return f"[{', '.join(map(show, self.slices))}]"
+        return f"[{', '.join(map(show, self.starts, self.shape, self.steps))}]"
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,13 +77,13 @@ class Transpose(Step):
     axes: tuple[int, ...]
 
     @staticmethod
-    def of(shape: tuple[int, ...], axes: Sequence[int]) -> Transpose:
+    def of(shape: Shape, axes: Sequence[int]) -> Transpose:
         return Transpose(tuple(shape[axis] for axis in axes), tuple(axes))
 
     def apply(self, parent: Array) -> Array:
         return parent.transpose(self.axes)
 
-    def parent_index(self, index: Index, parent_shape: tuple[int, ...]) -> Index:
+    def parent_index(self, index: Index, parent_shape: Shape) -> Index:
         return tuple(index[self.axes.index(axis)] for axis in range(len(index)))
 
     def layout(self, parent: Layout) -> Layout:
@@ -92,16 +96,17 @@ class Transpose(Step):
 @dataclass(frozen=True, slots=True)
 class Reshape(Step):
     def apply(self, parent: Array) -> Array:
-        return parent.reshape(self.shape)
+        return parent.reshape(static(self.shape))
 
-    def parent_index(self, index: Index, parent_shape: tuple[int, ...]) -> Index:
+    def parent_index(self, index: Index, parent_shape: Shape) -> Index:
         result: list[Size] = [0] * len(parent_shape)
         for old, new in reshape_groups(parent_shape, self.shape):
             strides = Layout.dense(tuple(self.shape[axis] for axis in new)).strides
             flat = dot([index[axis] for axis in new], strides)
             for axis in reversed(old[1:]):
                 flat, result[axis] = flat // parent_shape[axis], flat % parent_shape[axis]
-            result[old[0]] = flat
+            if old:
+                result[old[0]] = flat
         return tuple(result)
 
     def layout(self, parent: Layout) -> Layout | None:
@@ -116,9 +121,9 @@ class Broadcast(Step):
     """The one step without an inverse: nothing is written through it."""
 
     def apply(self, parent: Array) -> Array:
-        return np.broadcast_to(parent, self.shape)
+        return np.broadcast_to(parent, static(self.shape))
 
-    def parent_index(self, index: Index, parent_shape: tuple[int, ...]) -> Index:
+    def parent_index(self, index: Index, parent_shape: Shape) -> Index:
         own = index[len(index) - len(parent_shape) :]
         return tuple(0 if n == 1 else i for i, n in zip(own, parent_shape))
 
@@ -143,10 +148,11 @@ class Strided(Step):
         strides = [stride * parent.strides[0] for stride in self.strides]
         start = parent[self.offset :]
         # Bytes in place of the dtype, which the array interface loses for bfloat16.
-        raw = np.lib.stride_tricks.as_strided(start.view(f"V{start.itemsize}"), self.shape, strides)
+        cells = start.view(f"V{start.itemsize}")
+        raw = np.lib.stride_tricks.as_strided(cells, static(self.shape), strides)
         return raw.view(parent.dtype)
 
-    def parent_index(self, index: Index, parent_shape: tuple[int, ...]) -> Index:
+    def parent_index(self, index: Index, parent_shape: Shape) -> Index:
         return (dot(index, self.strides) + self.offset,)
 
     def layout(self, parent: Layout) -> Layout:
@@ -165,7 +171,7 @@ def apply_steps(base: Array, steps: Steps) -> Array:
     return functools.reduce(lambda array, step: step.apply(array), steps, base)
 
 
-def base_index(index: Index, base_shape: tuple[int, ...], steps: Steps) -> Index:
+def base_index(index: Index, base_shape: Shape, steps: Steps) -> Index:
     parents = [base_shape, *(step.shape for step in steps[:-1])]
     for step, parent_shape in zip(reversed(steps), reversed(parents)):
         index = step.parent_index(index, parent_shape)
@@ -179,7 +185,7 @@ def view_layout(base: Layout, steps: Steps) -> Layout | None:
     return layout
 
 
-def extend(base_shape: tuple[int, ...], steps: Steps, more: Steps) -> Steps:
+def extend(base_shape: Shape, steps: Steps, more: Steps) -> Steps:
     """The chain `steps + more`, with like neighbours joined and idle steps left out."""
     chain = list(steps)
     for step in more:
@@ -198,10 +204,11 @@ def extend(base_shape: tuple[int, ...], steps: Steps, more: Steps) -> Steps:
     return tuple(chain)
 
 
-def _is_idle(step: Step, parent_shape: tuple[int, ...]) -> bool:
+def _is_idle(step: Step, parent_shape: Shape) -> bool:
     match step:
         case Slice(shape, _, strides):
-            return shape == parent_shape and all(s == 1 or n <= 1 for s, n in zip(strides, shape))
+            is_forward = all(s == 1 or n in (0, 1) for s, n in zip(strides, shape))
+            return shape == parent_shape and is_forward
         case Transpose(_, axes):
             return list(axes) == sorted(axes)
         case Strided():

@@ -11,6 +11,7 @@ from refcomp.ir import ops
 from refcomp.ir.graph import Builder, Op, Value
 from refcomp.ir.steps import Broadcast, Reshape, Slice, Step, Transpose, extend
 from refcomp.ir.types import DType
+from refcomp.shapes.affine import Affine, Shape, Size
 
 
 def _operator(ufunc: np.ufunc) -> Callable[..., Term]:
@@ -34,7 +35,7 @@ class Term:
         return self.value.dtype
 
     @property
-    def shape(self) -> tuple[int, ...]:
+    def shape(self) -> Shape:
         return self.value.shape
 
     def emit(self, op: Op, *operands: Term) -> Term:
@@ -44,6 +45,8 @@ class Term:
     def constant(self, number: Any, dtype: DType | None = None) -> Term:
         if isinstance(number, Term):
             return number
+        if isinstance(number, Affine):
+            return self.emit(ops.SizeOf(number)).astype(self.dtype if dtype is None else dtype)
         return self.emit(ops.Constant.of(number, self.dtype if dtype is None else dtype))
 
     def call(self, ufunc: np.ufunc, *operands: Any) -> Term:
@@ -79,16 +82,16 @@ class Term:
         chain = extend(self.shape, (), steps)
         return self.emit(ops.View(chain), self) if chain else self
 
-    def reshape(self, shape: Sequence[int]) -> Term:
+    def reshape(self, shape: Sequence[Size]) -> Term:
         return self.view(Reshape(tuple(shape)))
 
-    def broadcast_to(self, shape: Sequence[int]) -> Term:
+    def broadcast_to(self, shape: Sequence[Size]) -> Term:
         return self.view(Broadcast(tuple(shape)))
 
     def transpose(self, axes: Sequence[int]) -> Term:
         return self.view(Transpose.of(self.shape, axes))
 
-    def slice(self, axis: int, start: int, stop: int) -> Term:
+    def slice(self, axis: int, start: Size, stop: Size) -> Term:
         return self.view(Slice.along(self.shape, axis, start, stop))
 
     def unsqueeze(self, axes: Sequence[int]) -> Term:

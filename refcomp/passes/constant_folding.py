@@ -8,6 +8,7 @@ from refcomp.ir import ops
 from refcomp.ir.graph import Builder, Graph, Node, Value, rewrite
 from refcomp.ir.terms import Term
 from refcomp.ir.types import Array
+from refcomp.shapes.affine import is_static, static
 
 MAX_FOLDED_SIZE = 4096  # a larger constant costs as much to load as to compute
 
@@ -22,7 +23,9 @@ def fold_constants(graph: Graph) -> Graph:
     def rule(builder: Builder, node: Node) -> Value | None:
         if isinstance(node.op, ops.Constant):
             known[node.result] = node.op.array
-        if node.op.has_effect or not node.operands or not all(x in known for x in node.operands):
+        if node.op.has_effect or isinstance(node.op, ops.Control | ops.Bind):
+            return None
+        if not node.operands or not all(x in known for x in node.operands):
             return None
         arrays = [known[operand] for operand in node.operands]
         is_uniform = not any(array.shape for array in arrays)
@@ -30,10 +33,8 @@ def fold_constants(graph: Graph) -> Graph:
             folded = arrays[0]
         elif is_uniform and isinstance(node.op, ops.Pointwise):
             folded = np.asarray(node.op.evaluate(*arrays))
-        elif (
-            not is_uniform and max(v.size for v in (node.result, *node.operands)) <= MAX_FOLDED_SIZE
-        ):
-            arrays = [np.broadcast_to(a, x.shape) for a, x in zip(arrays, node.operands)]
+        elif not is_uniform and _is_small(node):
+            arrays = [np.broadcast_to(a, static(x.shape)) for a, x in zip(arrays, node.operands)]
             folded = np.asarray(node.op.evaluate(*arrays))
         else:
             return None
@@ -44,3 +45,8 @@ def fold_constants(graph: Graph) -> Graph:
 
     with np.errstate(all="ignore"):
         return rewrite(graph, rule)
+
+
+def _is_small(node: Node) -> bool:
+    sizes = [value.size for value in (node.result, *node.operands)]
+    return not node.variables and is_static(*sizes) and max(static(sizes)) <= MAX_FOLDED_SIZE

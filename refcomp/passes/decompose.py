@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 
 import numpy as np
 
 from refcomp.ir import ops
-from refcomp.ir.graph import Builder, Graph, Node, Value, rewrite
+from refcomp.ir.graph import Builder, Graph, Node, Value, map_subgraphs, rewrite
 from refcomp.ir.ops.elementwise import COMPARISONS
 from refcomp.ir.ops.reductions import identity
 from refcomp.ir.terms import Term
@@ -16,6 +15,8 @@ from refcomp.ir.types import BOOL, FLOAT32, INT32, DType, is_float, is_half, wid
 from refcomp.passes import decompose_floats as floats
 from refcomp.passes import decompose_integers as integers
 from refcomp.passes.decompose_casts import convert
+from refcomp.shapes.affine import product
+from refcomp.shapes.guesses import typical
 
 _EVERYWHERE = (np.add, np.subtract, np.multiply, np.negative, np.maximum, np.minimum, np.power)
 
@@ -45,6 +46,7 @@ def decompose(graph: Graph, is_library_product: Callable[[DType, int, int, int],
     A product stays one only if `is_library_product(dtype, m, n, k)`; the others become sums.
     """
 
+    graph = map_subgraphs(graph, lambda inner: decompose(inner, is_library_product))
     constants = (node for node in graph.nodes if isinstance(node.op, ops.Constant))
     scalars = {
         node.result: node.op.evaluate().item() for node in constants if not node.result.shape
@@ -52,7 +54,7 @@ def decompose(graph: Graph, is_library_product: Callable[[DType, int, int, int],
 
     def rule(builder: Builder, node: Node) -> Value | None:
         terms = [Term(builder, operand) for operand in node.operands]
-        if not node.results or not terms:
+        if not node.results or not terms or isinstance(node.op, ops.Control):
             return None
         new: Term | None = None
         match node.op:
@@ -126,13 +128,14 @@ def _product(
 ) -> Term:
     (*batch, m, k), n = a.shape, b.shape[-1]
     if batch and len(b.shape) == 2 and k:  # one tall product is faster than many
-        tall = _product(a.reshape((math.prod(batch) * m, k)), b, dtype, is_library)
+        tall = _product(a.reshape((product(batch) * m, k)), b, dtype, is_library)
         return tall.reshape((*batch, m, n))
-    if k and is_library(a.dtype, m, n, k):
+    sizes = typical(m), typical(n), typical(k)
+    if k and is_library(a.dtype, *sizes):
         return a.emit(ops.Matmul(dtype), a, b)
     wide = INT32 if a.dtype == BOOL else widened(a.dtype)
     a, b = a.astype(wide), b.astype(wide)
-    if k and is_library(wide, m, n, k):
+    if k and is_library(wide, *sizes):
         return convert(a.emit(ops.Matmul(wide), a, b), dtype)
     products = a.unsqueeze([len(a.shape)]) * b.unsqueeze([len(b.shape) - 2])
     axis = len(products.shape) - 2

@@ -65,7 +65,7 @@ def _ldexp(x: Term, exponent: Term) -> Term:
 
 def _power(x: Term, y: Term) -> Term:
     general = x.call(np.power, x, y)
-    if y.value.size > 1:
+    if y.value.size != 1:
         return general
     # With a single exponent, NumPy's loop takes these shortcuts.
     return y.equals(0.5).select(x.call(np.sqrt), y.equals(2).select(x * x, general))

@@ -6,10 +6,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from refcomp.ir import ops
-from refcomp.ir.graph import Builder, Graph, Node, Value
+from refcomp.ir.graph import Builder, Graph, Node, Value, all_nodes, subgraph
 from refcomp.ir.layout import Layout
 from refcomp.ir.steps import Broadcast, Steps, Strided, extend
 from refcomp.ir.terms import Term
+from refcomp.shapes.affine import static
+
+_FAILED = "failed"
 
 
 @dataclass(frozen=True)
@@ -22,10 +25,10 @@ class SharedMemory:
     @staticmethod
     def of(members: Sequence[tuple[Value, Layout, int]]) -> SharedMemory:
         """From each input with its layout and the position of its first element."""
-        length = max(offset + layout.span[1] for _, layout, offset in members)
+        length = max(static(offset + layout.span[1] for _, layout, offset in members))
         name = "_and_".join(value.name for value, _, _ in members)
         base = Value(replace(members[0][0].type, shape=(length,)), name)
-        steps = [(value, Strided(each.shape, each.strides, at)) for value, each, at in members]
+        steps = [(x, Strided(each.shape, static(each.strides), at)) for x, each, at in members]
         return SharedMemory(base, tuple(steps))
 
 
@@ -34,16 +37,23 @@ def functionalize(graph: Graph, shared: Sequence[SharedMemory] = ()) -> Graph:
 
     A write gives the base of its view a new value, and each view is taken afresh from the base's
     latest. Written inputs are committed at the end, and before anything that can raise, so the
-    caller sees the writes that came first.
+    caller sees the writes that came first. A branch or a loop carries the bases that it writes,
+    and commits only on its way to an error.
     """
     members = {value: (group.base, (step,)) for group in shared for value, step in group.members}
     kept = [pair for pair in zip(graph.inputs, graph.input_layouts) if pair[0] not in members]
     kept += [(group.base, Layout.dense(group.base.shape)) for group in shared]
     inputs = tuple(value for value, _ in kept)
 
-    memory = _Memory(Builder(graph.location), set(inputs), dict(members))
-    for node in graph.nodes:
-        memory.run(node)
+    views: dict[Value, tuple[Value, Steps]] = dict(members)
+    for node in all_nodes(graph.nodes):
+        if isinstance(node.op, ops.View):
+            base, steps = views.get(node.operands[0], (node.operands[0], ()))
+            views[node.result] = (base, extend(base.shape, steps, node.op.steps))
+    scalars = {n.result: n for n in all_nodes(graph.nodes) if not n.operands and _is_scalar(n)}
+    memory = _Memory(_Program(set(inputs), views, scalars), graph)
+    memory.own.update(inputs)
+    memory.run()
     memory.commit()
     outputs = tuple(map(memory.read, graph.outputs))
     layouts = tuple(layout for _, layout in kept)
@@ -56,56 +66,156 @@ def functionalize(graph: Graph, shared: Sequence[SharedMemory] = ()) -> Graph:
     )
 
 
-class _Memory:
-    def __init__(
-        self, builder: Builder, inputs: set[Value], views: dict[Value, tuple[Value, Steps]]
-    ) -> None:
-        self.builder, self.inputs = builder, inputs
-        self.views = views  # for each view, its base and the steps from there
-        self.latest: dict[Value, Value] = {}  # for each base that has been written
-        self.uncommitted: dict[Value, None] = {}
+def _is_scalar(node: Node) -> bool:
+    return isinstance(node.op, ops.Constant | ops.SizeOf) and not node.result.shape
+
+
+@dataclass(frozen=True)
+class _Program:
+    inputs: set[Value]
+    views: dict[Value, tuple[Value, Steps]]  # for each view, its base and the steps from there
+    scalars: dict[Value, Node]  # those that a subgraph makes again, rather than be passed them
 
     def place(self, value: Value) -> tuple[Value, Steps]:
         return self.views.get(value, (value, ()))
 
+    def written_outside(self, node: Node) -> list[Value]:
+        """The bases from outside the node that its subgraphs write to."""
+        nodes = list(all_nodes([node]))
+        own = {result for inner in nodes for result in inner.results}
+        for loop in (inner.op for inner in nodes if isinstance(inner.op, ops.Loop)):
+            own.update(loop.body.inputs[: 1 + loop.carries])
+        writes = (n for n in nodes if isinstance(n.op, ops.Write | ops.WriteAt))
+        bases = dict.fromkeys(self.place(write.operands[0])[0] for write in writes)
+        return [base for base in bases if base not in own]
+
+
+@dataclass(frozen=True)
+class _Home:
+    """An input itself, as a commit names it, and not its contents."""
+
+    input: Value
+
+
+class _Memory:
+    """The contents of each base at one point of one graph. A subgraph has a memory of its own."""
+
+    def __init__(self, program: _Program, graph: Graph, outer: _Memory | None = None) -> None:
+        self.program, self.graph, self.outer = program, graph, outer
+        self.builder, self.is_failing = Builder(graph.location), graph.name == _FAILED
+        self.own = {result for node in graph.nodes for result in node.results}
+        self.latest: dict[Value, Value] = {}  # for each base that has been written
+        self.taken: dict[Value | _Home, Value] = {}  # from outside, each as a new input
+        self.uncommitted: dict[Value, None] = dict(outer.uncommitted) if outer else {}
+
+    def take(self, wanted: Value | _Home) -> Value:
+        like = wanted.input if isinstance(wanted, _Home) else wanted
+        return self.taken.setdefault(wanted, Value(like.type, like.name))
+
+    def current(self, base: Value | _Home) -> Value:
+        if isinstance(base, _Home):
+            return self.take(base) if self.outer else base.input
+        if base in self.latest or base in self.own:
+            return self.latest.get(base, base)
+        if base in self.taken or not (self.outer and self.outer.is_scalar_still(base)):
+            return self.take(base)
+        return self.builder.add(self.program.scalars[base].op)
+
+    def is_scalar_still(self, base: Value) -> bool:
+        if base in self.latest or base in self.taken or base not in self.program.scalars:
+            return False
+        return not self.outer or self.outer.is_scalar_still(base)
+
     def read(self, value: Value) -> Value:
-        base, steps = self.place(value)
-        current = self.latest.get(base, base)
+        base, steps = self.program.place(value)
         if not steps:
-            return current
-        view = self.builder.add(ops.View(steps), current)
+            return self.current(base)
+        view = self.builder.add(ops.View(steps), self.current(base))
         view.name = value.name
         return view
 
-    def run(self, node: Node) -> None:
-        self.builder.location = node.location
-        match node.op:
-            case ops.View(more):
-                base, steps = self.place(node.operands[0])
-                self.views[node.result] = (base, extend(base.shape, steps, more))
-            case ops.Write() | ops.WriteAt():
-                self.write(node)
-            case op:
-                operands = tuple(map(self.read, node.operands))
-                if op.has_effect:
-                    self.commit()
-                self.builder.nodes.append(Node(op, operands, node.results, node.location))
+    def run(self) -> None:
+        for node in self.graph.nodes:
+            self.builder.location = node.location
+            match node.op:
+                case ops.View():
+                    pass
+                case ops.Write() | ops.WriteAt():
+                    self.write(node)
+                case ops.Control():
+                    self.control(node, node.op)
+                case ops.Check() if self.outer and self.uncommitted and not self.is_failing:
+                    self.control(*_as_branch(node))
+                case op:
+                    operands = tuple(map(self.read, node.operands))
+                    if op.has_effect:
+                        self.commit()
+                    self.builder.nodes.append(Node(op, operands, node.results, node.location))
 
     def write(self, node: Node) -> None:
-        base, steps = self.place(node.operands[0])
-        old, operands = self.latest.get(base, base), [self.read(x) for x in node.operands[1:]]
+        base, steps = self.program.place(node.operands[0])
+        old, operands = self.current(base), [self.read(x) for x in node.operands[1:]]
         if isinstance(node.op, ops.WriteAt):
             new = self.builder.add(ops.Scatter(steps, node.op.combine), old, *operands)
-        elif steps or base in self.inputs:
+        elif steps or base in self.program.inputs:
             new = self.builder.add(ops.Update(steps), old, *operands)
         else:  # nothing is left of the old value, and nobody outside has seen its memory
             whole = Term(self.builder, operands[0]).view(Broadcast(base.shape))
             new = self.builder.add(ops.Copy(), whole.value)
+        self.assign(base, new)
+
+    def assign(self, base: Value, new: Value) -> None:
         new.name, self.latest[base] = base.name, new
-        if base in self.inputs:
+        if base in self.program.inputs:
             self.uncommitted[base] = None
 
     def commit(self) -> None:
         for base in self.uncommitted:
-            self.builder.add_effect(ops.Commit(), base, self.latest[base])
+            self.builder.add_effect(ops.Commit(), self.current(_Home(base)), self.current(base))
         self.uncommitted.clear()
+
+    def control(self, node: Node, op: ops.Control) -> None:
+        written, is_loop = self.program.written_outside(node), isinstance(op, ops.Loop)
+        count = op.carries if isinstance(op, ops.Loop) else 1
+        first = [self.read(operand) for operand in node.operands[:count]]
+        if not self.outer and any(
+            isinstance(n.op, ops.Check | ops.Raise) for n in all_nodes([node])
+        ):
+            self.commit()
+        inners = [_Memory(self.program, graph, self) for graph in op.subgraphs]
+        outputs = [inner.run_inside(written, count + 1 if is_loop else 0) for inner in inners]
+        taken = list(dict.fromkeys(wanted for inner in inners for wanted in inner.taken))
+        graphs = [
+            replace(
+                inner.graph,
+                inputs=(
+                    *inner.graph.inputs[: count + 1 if is_loop else 0],
+                    *map(inner.take, taken),
+                ),
+                nodes=tuple(inner.builder.nodes),
+                outputs=given,
+            )
+            for inner, given in zip(inners, outputs)
+        ]
+        operands, results = (*first, *map(self.current, taken)), [Value(b.type) for b in written]
+        new = Node(op.with_subgraphs(*graphs), operands, (*node.results, *results), node.location)
+        self.builder.nodes.append(new)
+        for base, result in zip(written, results):
+            self.assign(base, result)
+
+    def run_inside(self, written: list[Value], own_inputs: int) -> tuple[Value, ...]:
+        """The outputs of a subgraph, followed by the bases that its node writes."""
+        self.own.update(self.graph.inputs[:own_inputs])
+        for base in written:  # first, so that in a loop they follow the other carries
+            self.take(base)
+            if own_inputs:  # an earlier turn may have written it
+                self.assign(base, self.take(base))
+        self.run()
+        return (*map(self.read, self.graph.outputs), *map(self.current, written))
+
+
+def _as_branch(check: Node) -> tuple[Node, ops.Cond]:
+    """`if not holds: check(holds)`, so that a check which passes commits nothing."""
+    passed = subgraph("passed", [], [], [], check.location)
+    op = ops.Cond(passed, subgraph(_FAILED, [], [check], [], check.location))
+    return Node(op, check.operands[:1], (), check.location), op

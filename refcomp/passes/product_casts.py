@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections import Counter
 
 from refcomp.ir import ops
-from refcomp.ir.graph import Builder, Graph, Node, Value, rewrite
+from refcomp.ir.graph import Builder, Graph, Node, Value, map_subgraphs, rewrite
 from refcomp.ir.types import FLOAT32, is_half
 
 
 def fuse_product_casts(graph: Graph) -> Graph:
     """Afterwards no float32 product is stored only to be cast to a 16-bit float."""
+    graph = map_subgraphs(graph, fuse_product_casts)
     uses = Counter([*graph.outputs, *(x for node in graph.nodes for x in node.operands)])
     casts = {
         node.operands[0]: node.result.dtype

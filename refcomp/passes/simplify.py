@@ -3,17 +3,23 @@
 from __future__ import annotations
 
 from refcomp.ir import ops
-from refcomp.ir.graph import Builder, Graph, Node, Value, rewrite
+from refcomp.ir.graph import Builder, Graph, Node, Value, map_subgraphs, rewrite
 from refcomp.ir.steps import Steps, extend
 from refcomp.ir.terms import Term
+from refcomp.passes.branches import select_instead_of_branching
 from refcomp.passes.common_subexpressions import merge_equal_nodes
 from refcomp.passes.constant_folding import fold_constants
 from refcomp.passes.dead_code import remove_dead_nodes
 
 
 def simplify(graph: Graph) -> Graph:
+    return _simplified(remove_dead_nodes(graph))
+
+
+def _simplified(graph: Graph) -> Graph:
+    graph = map_subgraphs(graph, _simplified)
     for stage in (
-        remove_dead_nodes,
+        select_instead_of_branching,
         fold_constants,
         remove_idle_copies,
         join_views,
@@ -34,13 +40,14 @@ def base_values(graph: Graph) -> dict[Value, Value]:
 
 
 def remove_idle_copies(graph: Graph) -> Graph:
-    """Afterwards a copy is left only where it, or what it was taken from, is written to.
+    """Afterwards a copy is left only where it, or what it was taken from, may be written to.
 
     Of copies of views of copies, every other one stays, so that no chain of steps grows long.
     """
     bases = base_values(graph)
     writes = ops.Update | ops.Scatter | ops.Commit
     updated = {n.operands[0] for n in graph.nodes if isinstance(n.op, writes)}
+    updated.update(x for n in graph.nodes if isinstance(n.op, ops.Control) for x in n.operands)
     idle = set()
     for node in graph.nodes:
         if type(node.op) is ops.Copy:

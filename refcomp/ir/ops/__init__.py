@@ -1,14 +1,22 @@
 """The primitives, one file for each family. Each has its type rule and its oracle side by side."""
 
-from refcomp.ir.ops.creation import Constant, Empty, Iota
+from refcomp.ir.ops.control import Bind, Cond, Control, Loop
+from refcomp.ir.ops.creation import Constant, Empty, Iota, SizeOf
 from refcomp.ir.ops.effects import Check, Commit, Raise, Write, WriteAt
 from refcomp.ir.ops.elementwise import Bitcast, Cast, Copy, Hold, Pointwise, Select, Ufunc
 from refcomp.ir.ops.indexing import Gather, Scatter, Update, View
 from refcomp.ir.ops.matmul import Matmul
 from refcomp.ir.ops.reductions import Accumulate, ArgReduce, Reduce, SquaredDeviations
+from refcomp.ir.ops.scan import AssociativeScan
 
 __all__ = [
     "Accumulate",
+    "AssociativeScan",
+    "Bind",
+    "Cond",
+    "Control",
+    "Loop",
+    "SizeOf",
     "ArgReduce",
     "Bitcast",
     "Cast",

@@ -53,6 +53,22 @@ class Iota(Op):
         return np.arange(*static((self.length,)), dtype=INT64)
 
 
+@dataclass(frozen=True)
+class SizeOf(Op):
+    """A symbolic size as a value."""
+
+    size: Size
+
+    def infer(self, *operands: Type) -> Type:
+        return Type(INT64, ())
+
+    def evaluate(self, *operands: Any) -> Array:
+        return np.array(self.size, INT64)
+
+    def spell(self, *operands: str) -> str:
+        return str(self.size)
+
+
 @dataclass(frozen=True, eq=False)
 class Empty(Op):
     """Memory with no contents yet. No two are equal, so two are never merged into one."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import types
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +16,9 @@ from refcomp.ir.types import BOOL, INT64, Type
 
 
 class Effect(Op):
-    has_effect = True
+    @property
+    def has_effect(self) -> bool:
+        return True
 
 
 @dataclass(frozen=True)
@@ -61,20 +64,24 @@ class Commit(Effect):
 
 @dataclass(frozen=True)
 class Check(Effect):
-    """`check(holds, detail)`: unless `holds`, raise `error`, with `detail` put in the message."""
+    """`check(holds, *details)`: unless `holds`, raise `error` with the details in its message.
+
+    The details are scalars, and the first is an int64.
+    """
 
     error: type[Exception]
     message: str
 
     def infer(self, *operands: Type) -> None:
-        assert [(v.dtype, v.shape) for v in operands] == [(BOOL, ()), (INT64, ())]
+        assert [v.dtype for v in operands[:2]] == [BOOL, INT64]
+        assert not any(v.shape for v in operands)
 
     def evaluate(self, *operands: Any) -> None:
         if not operands[0]:
-            raise self.exception(int(operands[1]))
+            raise self.exception(int(operands[1]), *(x[()] for x in operands[2:]))
 
-    def exception(self, detail: int) -> Exception:
-        return self.error(self.message.format(detail))
+    def exception(self, detail: int, *more: Any) -> Exception:
+        return self.error(self.message.format(detail, *more))
 
     def spell(self, *operands: str) -> str:
         return f"check({', '.join(operands)}, {self.error.__name__})"
@@ -82,21 +89,25 @@ class Check(Effect):
 
 @dataclass(frozen=True, eq=False)
 class Raise(Effect):
-    """An exception that tracing met. The writes before it still happen, as they do in NumPy."""
+    """An exception that tracing met. The writes before it still happen, as they do in NumPy.
+
+    If it is made from run-time scalars, those are the operands, and `make` takes them.
+    """
 
     error: BaseException
+    make: Callable[..., BaseException] | None = None
 
     def infer(self, *operands: Type) -> None:
-        assert not operands
+        assert not any(v.shape for v in operands)
 
     def evaluate(self, *operands: Any) -> None:
-        raise self.exception(0)
+        raise self.exception(0, *(x[()] for x in operands))
 
-    def exception(self, detail: int) -> BaseException:
-        return bare_copy(self.error)
+    def exception(self, detail: int, *more: Any) -> BaseException:
+        return self.make(*more) if self.make else bare_copy(self.error)
 
     def spell(self, *operands: str) -> str:
-        return f"raise {type(self.error).__name__}"
+        return f"raise {type(self.error).__name__}({', '.join(operands)})".removesuffix("()")
 
 
 def bare_copy(error: BaseException) -> BaseException:

@@ -5,7 +5,6 @@ Index operands are int64 and in range: a `Check` comes first wherever that is no
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -52,7 +51,7 @@ def _replaced(base: Array, steps: Steps, part: Any) -> Array:
     if view_layout(Layout.dense(base.shape), steps):
         apply_steps(result, steps)[...] = part
     else:
-        places = apply_steps(np.arange(math.prod(base.shape)).reshape(base.shape), steps)
+        places = apply_steps(np.arange(base.size).reshape(base.shape), steps)
         result.reshape(-1)[places] = part
     return result
 
