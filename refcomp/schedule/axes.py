@@ -6,8 +6,16 @@ import itertools
 from collections.abc import Iterator, Sequence
 
 from refcomp.schedule.expressions import Expressions
-from refcomp.schedule.loops import ArgFold, Fold, Indexed, Running, Store, needed_by
-from refcomp.shapes.affine import Affine, Quotient, Remainder, Size, Symbol, atoms, terms
+from refcomp.schedule.loops import ArgFold, Fold, Indexed, Recurrence, Running, Store, needed_by
+from refcomp.shapes.affine import (
+    Affine,
+    Division,
+    Size,
+    Symbol,
+    atoms,
+    coefficient_of,
+    exact_quotient,
+)
 
 Axes = tuple[Symbol, ...]
 
@@ -43,41 +51,42 @@ def _indices(stores: Sequence[Store]) -> Iterator[Size]:
     indexed = [expr.index for expr in needed_by(stores) if isinstance(expr, Indexed)]
     for index in [*(store.index for store in stores), *indexed]:
         yield index
-        yield from (a.dividend for a in atoms(index) if isinstance(a, Quotient | Remainder))
+        yield from (a.dividend for a in atoms(index) if isinstance(a, Division))
 
 
 def loop_lists(stores: Sequence[Store]) -> list[Axes]:
     lists = [axes for store in stores for axes in (store.axes, store.ordered)]
     for expr in needed_by(stores):
-        if isinstance(expr, Fold | Running):
+        if isinstance(expr, Fold | Running | Recurrence):
             lists.append(expr.axes if isinstance(expr, Fold) else (expr.axis,))
     return lists
 
 
-def _divided_axis(stores: Sequence[Store]) -> tuple[Symbol, int] | None:
+def _divided_axis(stores: Sequence[Store]) -> tuple[Symbol, Size] | None:
     """An axis that a reshape divides evenly. Two loops would need no division."""
     exprs = needed_by(stores)
     counted = {e.axes[0] for e in exprs if isinstance(e, ArgFold)} | {
-        e.axis for e in exprs if isinstance(e, Running)
+        e.axis for e in exprs if isinstance(e, Running | Recurrence)
     }
     for index in _indices(stores):
-        for atom, _ in terms(index):
-            if isinstance(atom, Quotient | Remainder):
-                for axis, coefficient in atom.dividend.terms:
-                    divisor, rest = divmod(atom.divisor, abs(coefficient))
-                    if isinstance(axis, Symbol) and axis not in counted and not rest:
-                        if 1 < divisor < axis.extent and axis.extent % divisor == 0:
-                            return axis, divisor
+        for atom in (atom for atom in atoms(index) if isinstance(atom, Division)):
+            for axis in (a for a in atoms(atom.dividend) if isinstance(a, Symbol)):
+                step = coefficient_of(atom.dividend, axis)
+                divisor = exact_quotient(atom.divisor, abs(step) if isinstance(step, int) else step)
+                if axis not in counted and divisor not in (None, 1, axis.extent):
+                    if divisor and exact_quotient(axis.extent, divisor) is not None:
+                        return axis, divisor
     return None
 
 
 def _neighbours(stores: Sequence[Store]) -> tuple[Symbol, Symbol] | None:
     """Two axes that always come together, and that every address walks as one."""
     lists = loop_lists(stores)
-    strides = [dict(terms(index)) for index in _indices(stores)]
+    indices = list(_indices(stores))
     for outer, inner in dict.fromkeys(pair for axes in lists for pair in itertools.pairwise(axes)):
         relevant = (axes for axes in lists if outer in axes or inner in axes)
         if all((outer, inner) in itertools.pairwise(axes) for axes in relevant):
-            if all(each.get(outer, 0) == each.get(inner, 0) * inner.extent for each in strides):
+            steps = ((coefficient_of(i, outer), coefficient_of(i, inner)) for i in indices)
+            if all(long == short * inner.extent for long, short in steps):
                 return outer, inner
     return None

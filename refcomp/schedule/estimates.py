@@ -10,8 +10,11 @@ import numpy as np
 from refcomp.ir import ops
 from refcomp.ir.graph import Graph, Node, Value
 from refcomp.passes.simplify import base_values
-from refcomp.schedule.ownership import values_read
+from refcomp.schedule.memory_order import reduced_axes
+from refcomp.schedule.ownership import values_overwritten, values_read
 from refcomp.schedule.target import Target
+from refcomp.shapes.affine import Size, product
+from refcomp.shapes.guesses import typical, typical_count
 
 # Costs for one element, where an addition is 1. Storing a value and loading it back is a trip
 # to memory, which on both targets takes about as long as ten additions.
@@ -34,6 +37,10 @@ def operation_cost(op: ops.Pointwise) -> int:
     return _DIVISION_COST if op.ufunc in (np.divide, np.sqrt) else FUNCTION_COST
 
 
+def elements(value: Value) -> int:
+    return typical_count(value.shape)
+
+
 class Estimates:
     """Each estimate supposes that the value, and all that it reads, is fused."""
 
@@ -46,10 +53,10 @@ class Estimates:
         self._target = target
         self._overwritten: dict[Value, float] = {}
         for position, node in enumerate(graph.nodes):
-            if isinstance(node.op, ops.Update | ops.Scatter | ops.Commit):
-                self._overwritten.setdefault(node.operands[0], position)
+            for value in values_overwritten(node):
+                self._overwritten.setdefault(value, position)
         for node in graph.nodes:
-            if node.results:
+            if node.results and not isinstance(node.op, ops.Control | ops.Bind):
                 self._estimate(node)
 
     def _estimate(self, node: Node) -> None:
@@ -60,7 +67,7 @@ class Estimates:
                 deadlines.append(self._overwritten.get(operand, math.inf))
                 continue
             deadlines.append(self.deadline[operand])
-            if operand.size < result.size:  # reused, so hoisted or stored on its own account
+            if elements(operand) < elements(result):  # reused, so hoisted or stored itself
                 cost += min(self.cost[operand], 1)
                 continue
             cost += self.cost[operand]
@@ -76,10 +83,10 @@ class Estimates:
         self.cost[result], self.deadline[result] = min(cost, 1e9), min(deadlines)
 
     def _reduction_cost(self, node: Node, cost_of_operand: float) -> float:
-        length = node.operands[0].size // max(node.result.size, 1)
-        cost = (cost_of_operand + 1) * length
-        limit = self._target.unrolled_length if node.result.size > TINY_AXIS else TINY_AXIS
-        is_short = length <= limit and cost <= MAX_OPERATIONS // 2
+        length: Size = product(node.operands[0].shape[axis] for axis in reduced_axes(node))
+        cost = (cost_of_operand + 1) * typical(length)
+        limit = self._target.unrolled_length if elements(node.result) > TINY_AXIS else TINY_AXIS
+        is_short = isinstance(length, int) and length <= limit and cost <= MAX_OPERATIONS // 2
         if length == 1 or (is_short and isinstance(node.op, ops.Reduce)):
             self.unrolled.add(node)
         else:
@@ -98,11 +105,13 @@ def _must_be_stored(graph: Graph) -> dict[Value, str]:
                 held, why = [*node.operands, node.result], "a matrix product reads or gives it"
             case ops.Gather():
                 held, why = node.operands[:1], "it is indexed by an array"
-            case ops.Check() | ops.Commit():
+            case ops.Check() | ops.Raise() | ops.Commit() | ops.Bind():
                 held, why = values_read(node), "the host program reads it"
+            case ops.Control():
+                held, why = node.operands, "a branch or a loop takes it"
             case ops.Hold():
                 held, why = node.results, "it holds the pieces of a long reduction"
-            case ops.Accumulate() | ops.Empty():
+            case ops.Accumulate() | ops.AssociativeScan() | ops.Empty():
                 held, why = node.results, f"it comes from {node.op.name}"
         for value in held:
             reasons.setdefault(bases.get(value, value), why)

@@ -21,6 +21,7 @@ from refcomp.schedule.loops import (
     Indirect,
     Load,
     Position,
+    Recurrence,
     Running,
     Store,
     needed_by,
@@ -73,13 +74,13 @@ class Expressions:
 
     def _index_arithmetic(self, op: ops.Pointwise, operands: Sequence[Expr]) -> Size | None:
         """Sums and multiples of positions are positions, so `a[np.arange(n) + 1]` stays affine."""
-        if not isinstance(op, ops.Ufunc) or len(indices := _small_indices(operands)) != 2:
+        if not isinstance(op, ops.Ufunc) or len(indices := _as_indices(operands, 2**62)) != 2:
             return None
         a, b = indices
         if op.ufunc in (np.add, np.subtract):
             return a + b * (1 if op.ufunc is np.add else -1)
         if op.ufunc is np.multiply and (isinstance(a, int) or isinstance(b, int)):
-            return a * b  # type: ignore[operator]
+            return a * b if max(map(abs, bounds(a * b))) < 2**62 else None
         return None
 
     def _narrowed(self, op: ops.Pointwise, operands: tuple[Expr, ...]) -> tuple[Expr, ...]:
@@ -87,7 +88,7 @@ class Expressions:
         can_narrow = isinstance(op, ops.Cast) or (
             isinstance(op, ops.Ufunc) and op.ufunc in COMPARISONS
         )
-        if not can_narrow or not (indices := _small_indices(operands)):
+        if not can_narrow or not (indices := _as_indices(operands, 2**31)):
             return operands
         return tuple(
             self.const(np.int32(i)) if isinstance(i, int) else self.unique(Position(i, dtype=INT32))
@@ -99,7 +100,7 @@ class Expressions:
         stores: Sequence[Store],
         replaced: Mapping[Expr, Expr] | None = None,
         relocate: Callable[[Buffer, Size], tuple[Buffer, Size]] = lambda *same: same,
-        indices: Mapping[Symbol, Size] | None = None,
+        indices: Mapping[Atom, Size] | None = None,
         axes: Callable[[tuple[Symbol, ...]], tuple[Symbol, ...]] = lambda axes: axes,
         nested: bool = False,
     ) -> list[Store]:
@@ -112,7 +113,7 @@ class Expressions:
         def atom(old: Atom) -> Size | None:
             if isinstance(old, Indirect):
                 return Affine.of(Indirect(new[old.expr], old.extent))
-            return indices.get(old) if indices and isinstance(old, Symbol) else None
+            return indices.get(old) if indices else None
 
         for expr in needed_by(stores):
             rebuilt = expr
@@ -135,6 +136,9 @@ class Expressions:
                             rebuilt = replace(rebuilt, operand=self.unique(rebuilt), axes=(axis,))
                 case Running():
                     rebuilt = replace(expr, operand=new[expr.operand], axis=axes((expr.axis,))[0])
+                case Recurrence(operands):
+                    operands = tuple(new[operand] for operand in operands)
+                    rebuilt = replace(expr, operands=operands, axis=axes((expr.axis,))[0])
             new[expr] = self.unique(rebuilt)
         places = [relocate(store.buffer, substitute(store.index, atom)) for store in stores]
         return [
@@ -151,11 +155,11 @@ class Expressions:
         ]
 
 
-def _small_indices(operands: Sequence[Expr]) -> list[Size]:
-    """The operands as indices, if all are int64 positions or constants that fit in 32 bits."""
+def _as_indices(operands: Sequence[Expr], limit: int) -> list[Size]:
+    """The operands as indices, if all are int64 positions or constants within the limit."""
     indices: list[Size] = []
     for operand in operands:
         if operand.dtype != INT64 or not isinstance(operand, Position | Const):
             return []
         indices.append(operand.index if isinstance(operand, Position) else int(operand.value))
-    return indices if all(abs(end) < 2**31 for index in indices for end in bounds(index)) else []
+    return indices if all(abs(end) < limit for index in indices for end in bounds(index)) else []

@@ -8,7 +8,6 @@ gets loops of its own, and is the use of its operands.
 from __future__ import annotations
 
 import itertools
-import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -25,11 +24,13 @@ from refcomp.schedule.estimates import (
     STORE_COST,
     TINY_AXIS,
     Estimates,
+    elements,
 )
 from refcomp.schedule.loops import symbols
 from refcomp.schedule.memory_order import memory_order, reduced_axes
 from refcomp.schedule.target import Target
-from refcomp.shapes.affine import Affine, Size, Symbol, atoms, static
+from refcomp.shapes.affine import Affine, Shape, Size, Symbol, atoms, static
+from refcomp.shapes.guesses import largest_count, typical_count
 
 Nest = tuple[Symbol, ...]
 
@@ -68,7 +69,7 @@ class Plan:
         match node.op:
             case ops.View(steps):
                 return [(node.operands[0], base_index(index, node.operands[0].shape, steps))]
-            case ops.Pointwise() | ops.Accumulate():
+            case ops.Pointwise() | ops.Accumulate() | ops.AssociativeScan():
                 return [_broadcast_read(x, index) for x in node.operands]
             case ops.Update():
                 return [_broadcast_read(node.operands[1], index)]
@@ -95,10 +96,14 @@ class Plan:
         shape, axes, loops = node.operands[0].shape, reduced_axes(node), self.fold_axes(node, index)
         kept = iter(index)
         choices: list[Sequence[Size]] = [
-            [next(kept)] if a not in axes else [Affine.of(loops[a])] if a in loops else range(n)
+            [next(kept)] if a not in axes else [Affine.of(loops[a])] if a in loops else _all(n)
             for a, n in enumerate(shape)
         ]
         return itertools.product(*choices)
+
+
+def _all(size: Size) -> range:
+    return range(*static([size]))
 
 
 def _free_symbols(index: Index) -> set[Symbol]:
@@ -109,22 +114,20 @@ def _broadcast_read(value: Value, index: Index) -> tuple[Value, Index]:
     return value, Broadcast(()).parent_index(index, value.shape)
 
 
-def loop_indices(
-    shape: Sequence[int], order: Sequence[int], taken: set[Symbol]
-) -> dict[int, Symbol]:
+def loop_indices(shape: Shape, order: Sequence[int], taken: set[Symbol]) -> dict[int, Symbol]:
     """A symbol for each axis longer than 1: the first of its extent that is not taken.
 
     So loops over the same thing get the same symbol, and what they compute twice is recognised.
     """
     found: dict[int, Symbol] = {}
     for axis in order:
-        if shape[axis] > 1:
+        if shape[axis] not in (0, 1):
             candidates = (Symbol(f"i{n}", shape[axis]) for n in itertools.count())
             found[axis] = next(s for s in candidates if s not in taken and s not in found.values())
     return found
 
 
-def whole(shape: Sequence[int], order: Sequence[int]) -> tuple[Nest, Index]:
+def whole(shape: Shape, order: Sequence[int]) -> tuple[Nest, Index]:
     """Loops that visit every element, and the index of the element."""
     loops = loop_indices(shape, order, set())
     index = tuple(Affine.of(loops[a]) if a in loops else 0 for a in range(len(shape)))
@@ -132,7 +135,12 @@ def whole(shape: Sequence[int], order: Sequence[int]) -> tuple[Nest, Index]:
 
 
 def trips(nest: Sequence[Symbol]) -> int:
-    return math.prod(axis.extent for axis in nest)
+    """How many turns the loops make, by a guess where an extent is symbolic."""
+    return typical_count(axis.extent for axis in nest)
+
+
+def most_trips(nest: Sequence[Symbol]) -> int:
+    return largest_count(axis.extent for axis in nest)
 
 
 def plan_fusion(graph: Graph, target: Target) -> Plan:
@@ -149,7 +157,7 @@ class _Planner:
         self.uses: dict[Value, dict[Use, None]] = defaultdict(dict)
 
     def visit(self, node: Node, position: int) -> None:
-        if not node.results or isinstance(node.op, ops.Constant):
+        if not node.results or isinstance(node.op, ops.Constant | ops.Control | ops.Bind):
             return
         value, plan = node.result, self.plan
         uses = list(self.uses.pop(value, ()))
@@ -182,25 +190,25 @@ class _Planner:
         computed = sum(trips(use.nest) for use in uses)
         if isinstance(node.op, ops.Reduce | ops.ArgReduce) and node not in self.plan.unrolled:
             return self.why_reduction_is_stored(node, uses, computed)
-        is_modest = computed <= 2 * value.size and cost <= 4 * FUNCTION_COST
+        size = elements(value)
+        is_modest = computed <= 2 * size and cost <= 4 * FUNCTION_COST
         if is_modest and len({use.root for use in uses}) == 1:
             return None  # twice in one kernel, as a softmax over a few classes needs
-        if cost * (computed - value.size) > STORE_COST * value.size + RELOAD_COST * computed:
-            return f"each element would be computed {computed / value.size:.0f} times"
+        if cost * (computed - size) > STORE_COST * size + RELOAD_COST * computed:
+            return f"each element would be computed {computed / size:.0f} times"
         return None
 
     def why_reduction_is_stored(self, node: Node, uses: list[Use], computed: int) -> str | None:
-        results = node.result.size
+        results = elements(node.result)
+        length = largest_count(node.operands[0].shape[axis] for axis in reduced_axes(node))
         for use in uses:
             if computed > results or set(use.nest) != _free_symbols(use.index):
                 return "the reduction would be repeated"
             # Fused, the kernel is parallel only over the loops that lie outside the reduction.
             pieces = trips([axis for axis in use.root.grid if axis in use.nest])
-            stored = trips(use.root.axes)
-            elements = max(trips(use.nest) * node.operands[0].size // results, stored)
-            if pieces < max(results, stored) and not self.target.is_parallel_enough(
-                pieces, elements
-            ):
+            work = max(most_trips(use.nest) * length, most_trips(use.root.axes))
+            is_narrower = pieces < max(results, trips(use.root.axes))
+            if is_narrower and not self.target.is_parallel_enough(pieces, work):
                 return "the kernel would have too little parallel work"
         return None
 
@@ -215,22 +223,29 @@ class _Planner:
                 source, shape = node.operands[1], steps[-1].shape if steps else shape
                 order = list((view_layout(layout, steps) or Layout.dense(shape)).order)
             case ops.Scatter(steps):
-                chosen = static(broadcast(*(x.shape for x in node.operands[2:])))
+                chosen = broadcast(*(x.shape for x in node.operands[2:]))
                 shape = chosen + (steps[-1].shape if steps else shape)[len(node.operands) - 2 :]
                 order = list(range(len(shape)))
-            case ops.Accumulate(_, axis):
+            case ops.Accumulate(_, axis) | ops.AssociativeScan(_, axis):
                 order.append(order.pop(order.index(axis)))
         if 0 in shape:
             return Root(position, (), [], ())
         axes, index = whole(shape, order)
-        if isinstance(node.op, ops.Accumulate):
-            return Root(position, axes, [index], axes[: len(axes) - (shape[node.op.axis] > 1)])
+        if isinstance(node.op, ops.Accumulate | ops.AssociativeScan):
+            along = node.op.axis
+            if isinstance(node.op, ops.AssociativeScan) and node.op.reverse:
+                index = (*index[:along], shape[along] - 1 - index[along], *index[along + 1 :])
+            return Root(position, axes, [index], axes[: len(axes) - (shape[along] != 1)])
         if isinstance(node.op, ops.Scatter):
             return Root(position, axes, [index], ())
-        if source in self.estimates.reduces and len(axes) > 1 and axes[-1].extent <= TINY_AXIS:
+        if (
+            source in self.estimates.reduces
+            and len(axes) > 1
+            and axes[-1].extent in range(TINY_AXIS + 1)
+        ):
             # Written out, the reductions for x, y and z share one loop and its work.
             last = Affine.of(axes[-1])
-            indices = [tuple(k if i == last else i for i in index) for k in range(axes[-1].extent)]
+            indices = [tuple(k if i == last else i for i in index) for k in _all(axes[-1].extent)]
             return Root(position, axes[:-1], indices, axes[:-1])
         return Root(position, axes, [index], axes)
 
@@ -242,4 +257,8 @@ def _layouts(graph: Graph) -> dict[Value, Layout]:
     for node in reversed(graph.nodes):
         if isinstance(node.op, ops.Update | ops.Scatter) and node.result in asked:
             asked[node.operands[0]] = asked[node.result]
+        elif isinstance(node.op, ops.Loop):
+            for first, last in zip(node.operands, node.results):
+                if last in asked and first.shape == last.shape:
+                    asked[first] = asked[last]
     return layouts | asked

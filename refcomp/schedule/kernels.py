@@ -14,8 +14,11 @@ from refcomp.schedule.loops import (
     Buffer,
     Combining,
     Expr,
+    Indexed,
+    Indirect,
     Kernel,
     Load,
+    Recurrence,
     Role,
     Store,
     needed_by,
@@ -23,7 +26,18 @@ from refcomp.schedule.loops import (
 from refcomp.schedule.nests import build_nest
 from refcomp.schedule.printer import print_kernel
 from refcomp.schedule.program import Launch
-from refcomp.shapes.affine import Affine, Size, Symbol, constant_part
+from refcomp.shapes.affine import (
+    Affine,
+    Atom,
+    Size,
+    Symbol,
+    Variable,
+    atoms,
+    constant_part,
+    substitute,
+    terms,
+    variables,
+)
 
 # With a pointer for each offset, the turns of an unrolled loop are launches of one kernel. A
 # buffer that is used at more offsets than this gets one pointer, to save registers.
@@ -31,26 +45,29 @@ _MAX_POINTERS = 3
 
 
 class Kernels:
-    def __init__(self, name: str, exprs: Expressions) -> None:
+    def __init__(self, name: str, exprs: Expressions, registers: dict[Variable, Buffer]) -> None:
         self.distinct: dict[str, Kernel] = {}
         self._name, self._exprs, self._namer = name, exprs, Namer()
+        self._registers = registers
 
     def launch(self, stores: list[Store]) -> Launch:
         stores = simplify_axes(stores, self._exprs)
         needed = needed_by(stores)
-        offsets: dict[Buffer, set[int]] = defaultdict(set)
+        offsets: dict[Buffer, dict[Size, None]] = defaultdict(dict)
         accesses: list[Load | Store] = [*(e for e in needed if isinstance(e, Load)), *stores]
         for access in accesses:
-            offsets[access.buffer].add(constant_part(access.index))
-        parameters: dict[tuple[Buffer, int], Buffer] = {}
+            offsets[access.buffer][_offset(access.index)] = None
+        parameters: dict[tuple[Buffer, Size], Buffer] = {}
 
-        def parameter(buffer: Buffer, offset: int) -> Buffer:
+        def parameter(buffer: Buffer, offset: Size) -> Buffer:
             role = Role.SCALAR if buffer.role is Role.SCALAR else Role.PARAMETER
-            return parameters.setdefault((buffer, offset), replace(buffer, role=role))
+            return parameters.setdefault(
+                (buffer, offset), replace(buffer, role=role, variable=None)
+            )
 
         def relocate(buffer: Buffer, index: Size) -> tuple[Buffer, Size]:
             is_few = len(offsets[buffer]) <= _MAX_POINTERS
-            offset = constant_part(index) if is_few else min(offsets[buffer])
+            offset = _offset(index) if is_few else min(offsets[buffer], key=constant_part)
             return parameter(buffer, offset), index - offset
 
         scalars: dict[Expr, Expr] = {
@@ -58,14 +75,21 @@ class Kernels:
             for expr in needed
             if isinstance(expr, Argument)
         }
+        stores = self._exprs.rebuild(stores, replaced=scalars, relocate=relocate)
+        # The kernel gets variables and axes of its own, so that it is the same wherever it is used.
         old_axes = dict.fromkeys(axis for axes in loop_lists(stores) for axis in axes)
-        renamed = {axis: Symbol(f"i{n}", axis.extent) for n, axis in enumerate(old_axes)}
+        renamed: dict[Atom, Size] = {}
+        for n, old in enumerate(_variables(stores, list(old_axes))):
+            own = parameter(self._registers[old], 0).variable = Variable(f"n{n}", *old.bounds)
+            renamed[old] = Affine.of(own)
+        new_axes = {
+            axis: Symbol(f"i{n}", substitute(axis.extent, renamed.get))
+            for n, axis in enumerate(old_axes)
+        }
         stores = self._exprs.rebuild(
             stores,
-            replaced=scalars,
-            relocate=relocate,
-            indices={old: Affine.of(new) for old, new in renamed.items()},
-            axes=lambda axes: tuple(renamed[axis] for axis in axes),
+            indices=renamed | {old: Affine.of(new) for old, new in new_axes.items()},
+            axes=lambda axes: tuple(new_axes[axis] for axis in axes),
             nested=True,
         )
         kernel = Kernel("", tuple(parameters.values()), *build_nest(stores))
@@ -81,5 +105,19 @@ class Kernels:
             for expr in needed_by(stores)
             if isinstance(expr, Combining)
         ]
+        notable += ["scan" for expr in needed_by(stores) if isinstance(expr, Recurrence)]
         kinds = list(dict.fromkeys(notable))[:3] or ["scatter" if stores[0].is_scatter else "map"]
         return self._namer.fresh("_".join([self._name[:16], *kinds]))
+
+
+def _offset(index: Size) -> Size:
+    """The part of an address that is the same throughout the kernel."""
+    parts = (Affine.of(atom) * coefficient for atom, coefficient in terms(index))
+    moving = (p for p in parts if any(isinstance(a, Symbol | Indirect) for a in atoms(p)))
+    return index - sum(moving)
+
+
+def _variables(stores: list[Store], axes: list[Symbol]) -> list[Variable]:
+    indices = [expr.index for expr in needed_by(stores) if isinstance(expr, Indexed)]
+    used = variables(*indices, *(store.index for store in stores), *(a.extent for a in axes))
+    return sorted(used, key=lambda variable: variable.serial)

@@ -8,6 +8,7 @@ the kernel; where a kernel stores to what it loads, each element is loaded befor
 from __future__ import annotations
 
 import enum
+import functools
 import itertools
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
@@ -18,12 +19,12 @@ import numpy as np
 from refcomp.errors import Location
 from refcomp.ir import ops
 from refcomp.ir.types import DType
-from refcomp.shapes.affine import Atom, Size, Symbol, atoms
+from refcomp.shapes.affine import Atom, Size, Symbol, Variable, atoms, bounds
 
 
 class Role(enum.Enum):
     INPUT = "input"
-    SCALAR = "scalar"  # an input that is passed by value
+    SCALAR = "scalar"  # passed by value: an input, or a register of the host program
     CONSTANT = "constant"
     OUTPUT = "output"
     TEMPORARY = "temporary"
@@ -36,9 +37,12 @@ class Buffer:
 
     name: str
     dtype: DType
-    size: int
+    size: Size
     role: Role
     reason: str = ""  # why a temporary was not fused away
+    variable: Variable | None = None  # for a scalar: what sizes and indices call it
+    grows: bool = False  # its size depends on the data, so it gets its memory from `Allocate`
+    is_local: bool = False  # a temporary that is stored only by the block that made it
 
 
 _serials = itertools.count()
@@ -57,7 +61,7 @@ class Expr:
         own = symbols(self.index) if isinstance(self, Indexed) else frozenset()
         inherited = own.union(*(operand.free for operand in self.inputs))
         self.free = inherited.difference(self.axes) if isinstance(self, Fold) else inherited
-        if isinstance(self, Running):
+        if isinstance(self, Running | Recurrence):
             self.free |= {self.axis}
 
     @property
@@ -133,20 +137,49 @@ class Running(Combining):
     axis: Symbol
 
 
+@dataclass(eq=False)
+class Leaf(Expr):
+    """In the `steps` of a recurrence: one part of the earlier or of the later element."""
+
+    position: int
+    is_later: bool
+
+
+@dataclass(eq=False)
+class Recurrence(Expr):
+    """Like `Running`, for elements of several parts, with no identity: it starts at the first.
+
+    `steps` combine two elements into one, by `Const`, `Apply` and `Leaf` alone. This expression is
+    part `output` of the result. Those that differ in nothing else can share their work.
+    """
+
+    operands: tuple[Expr, ...]
+    steps: tuple[Expr, ...]
+    axis: Symbol
+    output: int
+
+    @property
+    def inputs(self) -> tuple[Expr, ...]:
+        return self.operands
+
+
 @dataclass(frozen=True)
 class Indirect(Atom):
     """An int64 expression used in an address. It is known to lie in `range(extent)`."""
 
     expr: Expr
-    extent: int
+    extent: Size
 
     @property
     def bounds(self) -> tuple[int, int]:
-        return 0, self.extent - 1
+        return 0, max(bounds(self.extent)[1] - 1, 0)
 
-    @property
+    @functools.cached_property
     def sort_key(self) -> str:
         return f"~{self.expr.serial:012}"
+
+    def __str__(self) -> str:
+        return self.sort_key
 
 
 @dataclass(frozen=True)
@@ -177,8 +210,8 @@ class Loop:
     """`for axis in range(axis.extent): body`.
 
     Each of `folds` takes in its operand after every turn, and has its value after the loop. A
-    `Running` in the body carries its value from turn to turn. If `ordered`, each turn must
-    finish, with its stores and its folds, before the next.
+    `Running` or a `Recurrence` in the body carries its value from turn to turn. If `ordered`, each
+    turn must finish, with its stores and its folds, before the next.
     """
 
     axis: Symbol
@@ -194,7 +227,10 @@ Statement: TypeAlias = Expr | Store | Loop
 
 @dataclass(frozen=True, eq=False)
 class Kernel:
-    """`body` runs once for each point of `grid`, in any order. Its last axis is the fastest."""
+    """`body` runs once for each point of `grid`, in any order. Its last axis is the fastest.
+
+    Each variable in an extent or an index is a scalar parameter. A symbolic extent may be 0.
+    """
 
     name: str
     parameters: tuple[Buffer, ...]  # two may point into the same memory

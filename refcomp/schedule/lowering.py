@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
@@ -12,10 +13,10 @@ from refcomp.ir import ops
 from refcomp.ir.graph import Graph, Node, Value
 from refcomp.ir.layout import Layout
 from refcomp.ir.steps import Broadcast, Index, Slice, Steps, base_index, view_layout
-from refcomp.ir.types import INT32, INT64, Array, Kind
+from refcomp.ir.types import INT32, INT64, Array, Type
 from refcomp.schedule.dependence import clashes
 from refcomp.schedule.expressions import Expressions
-from refcomp.schedule.fusion import Plan, trips, whole
+from refcomp.schedule.fusion import most_trips, plan_fusion, whole
 from refcomp.schedule.loops import (
     ArgFold,
     Argument,
@@ -23,8 +24,10 @@ from refcomp.schedule.loops import (
     Expr,
     Fold,
     Indirect,
+    Leaf,
     Load,
     Position,
+    Recurrence,
     Role,
     Running,
     Store,
@@ -32,9 +35,11 @@ from refcomp.schedule.loops import (
     symbols,
     walk,
 )
-from refcomp.schedule.program import Place, Product, Stop
+from refcomp.schedule.program import Allocate, Assign, Place, Product, Stop
 from refcomp.schedule.target import Target
-from refcomp.shapes.affine import Affine, Size, Symbol, bounds, dot
+from refcomp.shapes.affine import Affine, Shape, Size, Symbol, Variable, dot, is_backed, is_static
+from refcomp.shapes.guesses import largest_count, typical_count
+from refcomp.shapes.proofs import is_nonnegative
 
 # Below this, copying a stencil's result back costs less than launching kernels for its border.
 _ALTERNATING_SIZE = 4096
@@ -56,28 +61,68 @@ class _Spare:
     differs_in: Steps | None  # outside this view the two are equal
 
 
+@dataclass
+class Shared:
+    """What all the blocks of a program have in common."""
+
+    target: Target
+    exprs: Expressions = field(default_factory=Expressions)
+    constants: dict[Buffer, Array] = field(default_factory=dict)
+    registers: dict[Variable, Buffer] = field(default_factory=dict)
+
+    def register(self, variable: Variable) -> Place:
+        buffer = Buffer(variable.name, INT64, 1, Role.SCALAR, variable=variable)
+        return Place(self.registers.setdefault(variable, buffer), Layout((), ()))
+
+    def load(self, place: Place, index: Index = (), steps: Steps = ()) -> Expr:
+        if (buffer := place.buffer).role is Role.SCALAR:
+            return self.exprs.unique(Argument(buffer, dtype=buffer.dtype, name=buffer.name))
+        return self.exprs.unique(Load(address(place, index, steps), buffer, dtype=buffer.dtype))
+
+    def copy(self, target: Place, source: Place, at: Location, steps: Steps = ()) -> list[Store]:
+        layout = view_layout(target.layout, steps)
+        if not (layout and layout.size):
+            return []
+        axes, index = whole(layout.shape, layout.order)
+        value = self.load(source, index, steps)
+        return [Store(target.buffer, address(target, index, steps), value, axes, at)]
+
+
+def temporary(like: Value | Expr | Buffer, layout: Layout, reason: str) -> Place:
+    grows = not is_backed(*layout.shape)
+    buffer = Buffer(like.name, like.dtype, layout.size, Role.TEMPORARY, reason, grows=grows)
+    return Place(buffer, layout)
+
+
 class Lowering:
-    def __init__(self, graph: Graph, plan: Plan, target: Target, exprs: Expressions) -> None:
-        self.plan, self.target, self.exprs = plan, target, exprs
-        self.work: list[Store | Product | Stop] = []
-        self.places: dict[Value, Place] = {}
-        self.constants: dict[Buffer, Array] = {}
-        self._location: Location = graph.location
+    """One graph without its subgraphs, which `blocks.BlockLowering` adds."""
+
+    def __init__(self, graph: Graph, inputs: list[Place], shared: Shared) -> None:
+        self.graph = replace(graph, input_layouts=tuple(place.layout for place in inputs))
+        self.shared, self.target, self.exprs = shared, shared.target, shared.exprs
+        self.plan = plan_fusion(self.graph, shared.target)
+        self.work: list[Any] = []  # stores, and the steps of the program other than launches
+        self.places: dict[Value, Place] = dict(zip(graph.inputs, inputs))
+        self.local: set[Buffer] = set()  # the temporaries that this block made
+        self.before_loop: list[Any] = []  # for a loop's body: work that one turn does for all
+        self.location: Location = graph.location
+        self.sizes_known_from = 0  # the place in `work` after the last that defines a variable
         self._computed: dict[tuple[Value, Index], Expr] = {}
         self._scalars: dict[Value, Expr] = {}
         self._views: dict[Value, tuple[Value, Steps]] = {}
         self._spares: dict[Value, _Spare] = {}
-        for value, layout in zip(graph.inputs, graph.input_layouts):
-            role = Role.INPUT if value.type.kind is Kind.ARRAY else Role.SCALAR
-            buffer = Buffer(value.name, value.dtype, value.size, role)
-            self.places[value] = Place(buffer, layout)
-            if role is Role.SCALAR:
-                self._scalars[value] = exprs.unique(
-                    Argument(buffer, dtype=value.dtype, name=value.name)
-                )
-        for node in graph.nodes:
-            self._location = node.location
+
+    def run(self) -> None:
+        for node in self.graph.nodes:
+            self.location = node.location
             self._lower(node)
+
+    def control(self, node: Node) -> None:
+        raise NotImplementedError
+
+    def is_whole_turn(self, node: Node) -> bool:
+        """Whether this update is all that a turn of a loop does to one of its carries."""
+        return False
 
     def _lower(self, node: Node) -> None:
         match node.op:
@@ -88,19 +133,27 @@ class Lowering:
             case ops.Constant() as constant if not constant.shape:
                 self._scalars[node.result] = self.exprs.const(constant.array[()])
             case ops.Constant() as constant:
-                place = self.places[node.result] = self._new_place(
-                    node.result, Layout.dense(constant.shape)
+                place = self.places[node.result] = temporary(
+                    node.result, Layout.dense(constant.shape), ""
                 )
-                place.buffer.role, self.constants[place.buffer] = Role.CONSTANT, constant.array
+                place.buffer.role, self.shared.constants[place.buffer] = (
+                    Role.CONSTANT,
+                    constant.array,
+                )
             case ops.Commit():
                 home, latest = (self.places[operand] for operand in node.operands)
                 if latest.buffer is not home.buffer:
                     self._copy(home, latest)
             case ops.Check():
-                holds, detail = (self.places[operand].buffer for operand in node.operands)
-                self.work.append(Stop(node.op, node.location, holds, detail))
+                holds, detail, *more = (self.places[operand].buffer for operand in node.operands)
+                self.work.append(Stop(node.op, node.location, holds, detail, tuple(more)))
             case ops.Raise():
-                self.work.append(Stop(node.op, node.location))
+                details = tuple(self.places[operand].buffer for operand in node.operands)
+                self.work.append(Stop(node.op, node.location, more=details))
+            case ops.Bind():
+                self.define(node.result, self.places[node.operands[0]])
+            case ops.Control():
+                self.control(node)
             case ops.Matmul():
                 self._product(node)
             case ops.Update(steps):
@@ -109,7 +162,7 @@ class Lowering:
                 self._scatter(node, steps, combine)
             case _ if node in self.plan.roots:
                 root = self.plan.roots[node]
-                place = self._new_place(node.result, self.plan.layouts[node.result])
+                place = self.new_place(node.result, self.plan.layouts[node.result])
                 for index in root.indices:
                     self.work.append(
                         self._store(place, index, self._element(node, index), root.axes)
@@ -117,6 +170,13 @@ class Lowering:
                 self.places[node.result] = place
             case _:
                 self._compute(node)
+
+    def define(self, value: Value, source: Place) -> None:
+        """Put the scalar at `source` in the register of the value's variable."""
+        assert value.variable
+        place = self.places[value] = self.shared.register(value.variable)
+        self.work.append(Assign(place.buffer, self.shared.load(source), self.location))
+        self.sizes_known_from = len(self.work)
 
     def _compute(self, node: Node) -> None:
         for index in self.plan.indices[node.result]:
@@ -127,7 +187,7 @@ class Lowering:
         if base in self._scalars:
             return self._scalars[base]
         if base in self.places:
-            return self._load(self.places[base], index, steps)
+            return self.shared.load(self.places[base], index, steps)
         return self._computed[value, index]
 
     def _element(self, node: Node, index: Index) -> Expr:
@@ -140,6 +200,14 @@ class Lowering:
                 result = operands[0]
             case ops.Iota():
                 result = exprs.position(index[0])
+            case ops.SizeOf(size):
+                result = exprs.position(size)
+            case ops.AssociativeScan(combine, axis, _, output):
+                along, parts = symbols(index[axis]), tuple(operands)
+                result = operands[output]
+                for each in along:
+                    steps = self._steps(combine)
+                    result = exprs.unique(Recurrence(parts, steps, each, output, dtype=dtype))
             case ops.Pointwise():
                 result = exprs.apply(op, *operands)
             case ops.Gather():
@@ -175,35 +243,46 @@ class Lowering:
         result.location = result.location or node.location
         return result
 
-    def _new_place(self, value: Value, layout: Layout, reason: str = "") -> Place:
-        reason = reason or self.plan.reasons.get(value, "")
-        return Place(Buffer(value.name, value.dtype, layout.size, Role.TEMPORARY, reason), layout)
+    def _steps(self, combine: Graph) -> tuple[Expr, ...]:
+        count, known = len(combine.outputs), dict[Value, Expr]()
+        for k, value in enumerate(combine.inputs):
+            known[value] = self.exprs.unique(Leaf(k % count, k >= count, dtype=value.dtype))
+        for node in combine.nodes:
+            if isinstance(node.op, ops.Constant):
+                known[node.result] = self.exprs.const(node.op.array[()])
+            else:
+                assert isinstance(node.op, ops.Pointwise)
+                known[node.result] = self.exprs.apply(node.op, *(known[x] for x in node.operands))
+        return tuple(known[output] for output in combine.outputs)
 
-    def _load(self, place: Place, index: Index, steps: Steps = ()) -> Expr:
-        buffer = place.buffer
-        return self.exprs.unique(Load(address(place, index, steps), buffer, dtype=buffer.dtype))
+    def new_place(self, like: Value | Expr | Buffer, layout: Layout, reason: str = "") -> Place:
+        if not reason and isinstance(like, Value):
+            reason = self.plan.reasons.get(like, "")
+        place = temporary(like, layout, reason)
+        self.local.add(place.buffer)
+        place.buffer.is_local = True
+        if place.buffer.grows:  # early, so as not to stand between stores that could be merged
+            self.work.insert(
+                self.sizes_known_from, Allocate(place.buffer, layout.size, self.location)
+            )
+        return place
 
     def _store(
         self, place: Place, index: Index, value: Expr, axes: tuple[Symbol, ...], steps: Steps = ()
     ) -> Store:
-        return Store(place.buffer, address(place, index, steps), value, axes, self._location)
+        return Store(place.buffer, address(place, index, steps), value, axes, self.location)
 
     def _copy(self, target: Place, source: Place, steps: Steps = ()) -> None:
-        layout = view_layout(target.layout, steps)
-        if layout and layout.size:
-            axes, index = whole(layout.shape, layout.order)
-            self.work.append(
-                self._store(target, index, self._load(source, index, steps), axes, steps)
-            )
+        self.work += self.shared.copy(target, source, self.location, steps)
 
     def _held(self, expr: Expr, axes: tuple[Symbol, ...], reason: str) -> Expr:
         """Store the expression now, and give what loads it back."""
         own = tuple(axis for axis in axes if axis in expr.free)
         layout = Layout.dense(tuple(axis.extent for axis in own))
-        place = Place(Buffer(expr.name, expr.dtype, layout.size, Role.TEMPORARY, reason), layout)
+        place = self.new_place(expr, layout, reason)
         index = tuple(map(Affine.of, own))
         self.work.append(self._store(place, index, expr, own))
-        return self._load(place, index)
+        return self.shared.load(place, index)
 
     def _update(self, node: Node, steps: Steps) -> None:
         root, base = self.plan.roots[node], node.operands[0]
@@ -215,17 +294,23 @@ class Lowering:
         loads = [expr for expr in needed_by(stores) if isinstance(expr, Load)]
         # Of written-out stores, one may also overwrite what the next is to load.
         reads_own = len(stores) > 1 and any(load.buffer is place.buffer for load in loads)
-        if not reads_own and not any(clashes(store, loads) for store in stores):
+        if not reads_own and not (root.axes and any(clashes(store, loads) for store in stores)):
             self.work += stores
         elif _is_mostly(steps, base):
             # Write to a second buffer and carry on there, rather than copy everything back.
             reason = "a stencil alternates between two buffers"
             dense = Layout.dense(base.shape, place.layout.order)
-            other = spare.place if spare else self._new_place(base, dense, reason)
-            for border in (
-                () if spare and spare.differs_in == steps else _borders(base.shape, steps)
-            ):
-                self._copy(other, place, (border,))
+            other = spare.place if spare else self.new_place(base, dense, reason)
+            borders = [] if spare and spare.differs_in == steps else _borders(base.shape, steps)
+            copies = [
+                x for b in borders for x in self.shared.copy(other, place, self.location, (b,))
+            ]
+            if self.is_whole_turn(node) and is_backed(*map(Affine.of, node.variables)):
+                self.local.discard(other.buffer)
+                other.buffer.is_local = False
+                self.before_loop += copies
+            else:
+                self.work += copies
             self.work += [
                 self._store(other, i, x, root.axes, steps) for i, x in zip(root.indices, values)
             ]
@@ -251,30 +336,30 @@ class Lowering:
             store = self._store(place, (*chosen, *index[rank:]), value, root.axes, steps)
             repeating = tuple(axis for i in index[:rank] for axis in symbols(i))
             store = replace(store, combine=combine, is_scatter=True)
-            is_many = repeating and trips(root.axes) > _SERIAL_SCATTER
+            is_many = repeating and most_trips(root.axes) > _SERIAL_SCATTER
             if combine is None and is_many and self.target.is_atomic(np.maximum, INT64):
                 store = replace(store, mask=self._is_last(chosen, shape, repeating))
             elif combine is None or not self.target.is_atomic(combine, base.dtype):
                 store = replace(store, ordered=repeating)
             self.work.append(store)
 
-    def _is_last(self, chosen: Index, shape: tuple[int, ...], axes: tuple[Symbol, ...]) -> Expr:
+    def _is_last(self, chosen: Index, shape: Shape, axes: tuple[Symbol, ...]) -> Expr:
         """For a parallel scatter: whether no later turn writes to the same place."""
         layout = Layout.dense(shape[: len(chosen)])
         reason = "it settles which of two equal indices wins"
-        dtype = INT32 if trips(axes) < 2**31 else INT64
-        latest = Place(Buffer("latest", dtype, layout.size, Role.TEMPORARY, reason), layout)
+        dtype = INT32 if most_trips(axes) < 2**31 else INT64
+        latest = self.new_place(Value(Type(dtype, layout.shape), "latest"), layout, reason)
         strides = Layout.dense(tuple(axis.extent for axis in axes)).strides
         turn = self.exprs.apply(
             ops.Cast(dtype), self.exprs.position(dot(map(Affine.of, axes), strides))
         )
         any_turn = replace(self._store(latest, chosen, turn, axes), is_scatter=True)
         self.work += [any_turn, replace(any_turn, combine=np.maximum)]
-        return self.exprs.apply(ops.Ufunc(np.equal), self._load(latest, chosen), turn)
+        return self.exprs.apply(ops.Ufunc(np.equal), self.shared.load(latest, chosen), turn)
 
     def _product(self, node: Node) -> None:
         shape = node.result.shape
-        result = self.places[node.result] = self._new_place(node.result, Layout.dense(shape))
+        result = self.places[node.result] = self.new_place(node.result, Layout.dense(shape))
         places = []
         for operand in node.operands:
             base, steps = self._views.get(operand, (operand, ()))
@@ -282,7 +367,7 @@ class Lowering:
             layout = view_layout(place.layout, steps)
             if layout is None or not self.target.is_product_operand(layout):
                 layout = Layout.dense(operand.shape)
-                place = self._new_place(operand, layout, "a matrix product needs it in this layout")
+                place = self.new_place(operand, layout, "a matrix product needs it in this layout")
                 axes, index = whole(layout.shape, layout.order)
                 self.work.append(self._store(place, index, self._read(operand, index), axes))
             places.append(
@@ -291,12 +376,10 @@ class Lowering:
         self.work.append(Product(places[0], places[1], result, node.location))
 
 
-def _as_index(position: Expr, extent: int) -> Size:
-    if (
-        isinstance(position, Position)
-        and 0 <= min(bounds(position.index)) <= max(bounds(position.index)) < extent
-    ):
-        return position.index
+def _as_index(position: Expr, extent: Size) -> Size:
+    if isinstance(position, Position):
+        if is_nonnegative(position.index) and is_nonnegative(extent - 1 - position.index):
+            return position.index
     return Affine.of(Indirect(position, extent))
 
 
@@ -304,12 +387,14 @@ def _is_mostly(steps: Steps, base: Value) -> bool:
     """Whether the view is a block that covers most of a large base."""
     if not steps:
         return True
-    (first, *rest), size = steps, base.size
+    (first, *rest), size = steps, typical_count(base.shape)
     is_block = not rest and isinstance(first, Slice) and set(first.steps) == {1}
-    return is_block and size >= _ALTERNATING_SIZE and 2 * Layout.dense(first.shape).size > size
+    if not is_block or not is_static(*(whole - n for whole, n in zip(base.shape, first.shape))):
+        return False
+    return largest_count(base.shape) >= _ALTERNATING_SIZE and 2 * typical_count(first.shape) > size
 
 
-def _borders(shape: tuple[int, ...], steps: Steps) -> list[Slice]:
+def _borders(shape: Shape, steps: Steps) -> list[Slice]:
     """Blocks that cover what the one block in `steps` leaves out."""
     borders = []
     for block in steps:

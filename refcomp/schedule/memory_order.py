@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from refcomp.ir import ops
 from refcomp.ir.graph import Graph, Node, Value
 from refcomp.ir.layout import Layout
 from refcomp.ir.steps import Broadcast, view_layout
+from refcomp.shapes.guesses import typical_count
 
 
 @dataclass(frozen=True)
@@ -23,23 +24,27 @@ class MemoryOrder(dict[Value, Footing]):
 
     def __init__(self, graph: Graph) -> None:
         for value, layout in zip(graph.inputs, graph.input_layouts):
-            self[value] = Footing(layout, value.size)
+            self[value] = Footing(layout, typical_count(value.shape))
 
     def visit(self, node: Node) -> None:
         if not node.results:
             return
+        if isinstance(node.op, ops.Control):
+            for x, axes in zip(node.results, self._result_orders(node, node.op)):
+                self[x] = Footing(Layout.dense(x.shape, axes), typical_count(x.shape))
+            return
         result, operands = node.result, [self[operand] for operand in node.operands]
-        order, footprint = None, result.size
+        order, footprint = None, typical_count(result.shape)
         match node.op:
             case ops.View(steps):
                 layout = view_layout(operands[0].layout, steps) or Layout.dense(result.shape)
-                self[result] = Footing(layout, min(operands[0].footprint, result.size))
+                self[result] = Footing(layout, min(operands[0].footprint, footprint))
                 return
             case ops.Pointwise():
                 layouts = [Broadcast(result.shape).layout(each.layout) for each in operands]
                 order = max(layouts, key=_stored_elements).order
                 footprint = max(each.footprint for each in operands)
-            case ops.Update() | ops.Scatter() | ops.Accumulate():
+            case ops.Update() | ops.Scatter() | ops.Accumulate() | ops.AssociativeScan():
                 order = operands[0].layout.order
             case ops.Reduce() | ops.SquaredDeviations() | ops.ArgReduce():
                 kept = [
@@ -47,6 +52,24 @@ class MemoryOrder(dict[Value, Footing]):
                 ]
                 order = tuple(kept.index(a) for a in operands[0].layout.order if a in kept)
         self[result] = Footing(Layout.dense(result.shape, order), footprint)
+
+    def _result_orders(self, node: Node, op: ops.Control) -> list[tuple[int, ...]]:
+        if isinstance(op, ops.Loop):
+            return [self[operand].layout.order for operand in node.operands[: op.carries]]
+        sides = []
+        for branch in op.subgraphs:
+            orders = memory_order(self.with_input_layouts(node, branch))
+            sides.append([orders[output].layout.order for output in branch.outputs])
+        return [max(orders) for orders in zip(*sides)]  # C order is the least, and the default
+
+    def with_input_layouts(self, node: Node, graph: Graph) -> Graph:
+        """One of the node's subgraphs, with its inputs laid out like the operands."""
+        assert isinstance(node.op, ops.Control)
+        orders = {
+            to: self[given].layout.order for given, to in node.op.passed(node.operands, graph)
+        }
+        layouts = tuple(Layout.dense(value.shape, orders.get(value)) for value in graph.inputs)
+        return replace(graph, input_layouts=layouts)
 
 
 def memory_order(graph: Graph) -> MemoryOrder:
@@ -62,4 +85,4 @@ def reduced_axes(node: Node) -> tuple[int, ...]:
 
 
 def _stored_elements(layout: Layout) -> int:
-    return Layout(tuple(n for n, stride in zip(layout.shape, layout.strides) if stride), ()).size
+    return typical_count(n for n, stride in zip(layout.shape, layout.strides) if stride)

@@ -4,14 +4,27 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
+from refcomp.errors import Location
 from refcomp.schedule.dependence import are_disjoint, clashes
 from refcomp.schedule.estimates import MAX_OPERATIONS
 from refcomp.schedule.expressions import Expressions
-from refcomp.schedule.fusion import trips
-from refcomp.schedule.loops import Buffer, Expr, Fold, Load, Role, Running, Store, needed_by
+from refcomp.schedule.fusion import most_trips, trips
+from refcomp.schedule.loops import (
+    Argument,
+    Buffer,
+    Expr,
+    Fold,
+    Load,
+    Recurrence,
+    Role,
+    Running,
+    Store,
+    needed_by,
+)
 from refcomp.schedule.nests import parallel_axes
-from refcomp.schedule.program import Product, Stop
+from refcomp.schedule.program import Allocate, Assign, Place, Product, all_steps, buffers_of
 from refcomp.schedule.target import Target
 from refcomp.shapes.affine import Symbol
 
@@ -37,36 +50,67 @@ class Group:
         return max((store.axes for store in self.stores), key=len)
 
     @property
-    def is_solitary(self) -> bool:
-        return self.stores[0].is_scatter or any(isinstance(expr, Running) for expr in self.exprs)
+    def scanned(self) -> set[Any]:
+        """What it scans: recurrences that differ only in their output count as one."""
+        found = (expr for expr in self.exprs if isinstance(expr, Running | Recurrence))
+        return {(x.operands, x.steps, x.axis) if isinstance(x, Recurrence) else x for x in found}
 
     @property
     def elements(self) -> int:
-        return max([trips(self.axes), *(trips(list(expr.free)) for expr in self.exprs)])
+        return max([most_trips(self.axes), *(most_trips(list(expr.free)) for expr in self.exprs)])
 
 
-Work = Group | Product | Stop
+@dataclass(frozen=True)
+class Move:
+    """At the end of a block: `target` is to hold what `source` does. All happen at once."""
+
+    target: Place
+    source: Place
+    is_local: bool  # the source was made in this block
+    location: Location
 
 
-def _reads(work: Work) -> set[Buffer]:
+Work = Any  # a Group, a Move, or a step of the program other than a launch
+
+
+def reads_of(work: Work) -> set[Buffer]:
+    """Of a step with blocks, all that it names."""
     match work:
         case Group():
             combined = (store.buffer for store in work.stores if store.combine)
-            return {*(load.buffer for load in work.loads), *combined}
+            return {*(x.buffer for x in work.exprs if isinstance(x, Load | Argument)), *combined}
         case Product():
             return {work.a.buffer, work.b.buffer}
-    return {buffer for buffer in (work.holds, work.detail) if buffer}
+        case Move():
+            return {work.source.buffer}
+        case Allocate():
+            return set()
+    inner = list(all_steps([work]))[1:]
+    simple = (step for step in inner if isinstance(step, Group | Move))
+    named = (buffers_of(step) for step in [work, *inner] if not isinstance(step, Group | Move))
+    return set().union(*named, *(reads_of(step) | writes_of(step) for step in simple))
 
 
-def _writes(work: Work) -> set[Buffer]:
-    if isinstance(work, Group):
-        return {store.buffer for store in work.stores}
-    return {work.c.buffer} if isinstance(work, Product) else set()
+def writes_of(work: Work) -> set[Buffer]:
+    match work:
+        case Group():
+            return {store.buffer for store in work.stores}
+        case Product(c=place) | Move(target=place):
+            return {place.buffer}
+        case Assign(buffer) | Allocate(buffer):
+            return {buffer}
+    return set()
 
 
-def merge_stores(
-    items: Sequence[Store | Product | Stop], target: Target, exprs: Expressions
-) -> list[Work]:
+def _is_barrier(work: Work) -> bool:
+    """Nothing moves across what can raise, has blocks, or defines a variable."""
+    if isinstance(work, Assign):
+        return work.register.variable is not None
+    return not isinstance(work, Group | Product | Allocate)
+
+
+def merge_stores(items: Sequence[Any], target: Target, exprs: Expressions) -> list[Work]:
+    """The items of one block, with groups in place of stores."""
     done: list[Work] = []
     for item in items:
         done.append(Group([item]) if isinstance(item, Store) else item)
@@ -82,7 +126,7 @@ def _join_earlier(
     """Move the group at `position` into an earlier one if it can go there, and say which."""
     if not isinstance(group := done[position], Group):
         return None
-    reads, writes = _reads(group), _writes(group)
+    reads, writes = reads_of(group), writes_of(group)
     for candidate in reversed(range(max(position - _LOOK_BACK, 0), position)):
         earlier = done[candidate]
         if isinstance(earlier, Group) and (merged := _merged(earlier, group, target, exprs)):
@@ -90,20 +134,23 @@ def _join_earlier(
             del done[position]
             return candidate
         if (
-            isinstance(earlier, Stop)
-            or _writes(earlier) & (reads | writes)
-            or _reads(earlier) & writes
+            _is_barrier(earlier)
+            or writes_of(earlier) & (reads | writes)
+            or reads_of(earlier) & writes
         ):
             break
     return None
 
 
 def _merged(first: Group, second: Group, target: Target, exprs: Expressions) -> Group | None:
-    if first.is_solitary or second.is_solitary or len(first.stores + second.stores) > _MAX_STORES:
+    if first.stores[0].is_scatter or second.stores[0].is_scatter or first.scanned != second.scanned:
+        return None
+    if len(first.stores + second.stores) > _MAX_STORES:
         return None
     if any(a != b for a, b in zip(first.axes, second.axes)):
         return None
-    shares = (_reads(first) | _writes(first)) & (_reads(second) | _writes(second))
+    shares = (reads_of(first) | writes_of(first)) & (reads_of(second) | writes_of(second))
+    shares = {buffer for buffer in shares if buffer.role is not Role.SCALAR}
     if not shares and max(first.elements, second.elements) > _LAUNCH_BOUND:
         return None
 
@@ -123,9 +170,9 @@ def _merged(first: Group, second: Group, target: Target, exprs: Expressions) -> 
         return None
 
     merged = Group([*kept, *later])
-    if len(merged.exprs) > 2 * MAX_OPERATIONS or any(
-        clashes(each, merged.loads) for each in merged.stores
-    ):
+    if len(merged.exprs) > 2 * MAX_OPERATIONS:
+        return None
+    if merged.axes and any(clashes(each, merged.loads) for each in merged.stores):
         return None
     pieces = trips(parallel_axes(merged.stores))
     for part in (first, second):
@@ -159,14 +206,10 @@ def _without_dead_stores(done: list[Work]) -> list[Work]:
     kept: list[Work] = []
     for work in reversed(done):
         if isinstance(work, Group):
-            live = [
-                s
-                for s in work.stores
-                if s.buffer.role is not Role.TEMPORARY or s.buffer in read_later
-            ]
+            live = [s for s in work.stores if not s.buffer.is_local or s.buffer in read_later]
             if not live:
                 continue
             work = Group(live)
-        read_later |= _reads(work)
+        read_later |= reads_of(work)
         kept.append(work)
     return kept[::-1]

@@ -5,7 +5,17 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 
 from refcomp.ir.ops.reductions import must_keep_order
-from refcomp.schedule.loops import Expr, Fold, Loop, Running, Statement, Store, needed_by, walk
+from refcomp.schedule.loops import (
+    Expr,
+    Fold,
+    Loop,
+    Recurrence,
+    Running,
+    Statement,
+    Store,
+    needed_by,
+    walk,
+)
 from refcomp.shapes.affine import Symbol
 
 Axes = tuple[Symbol, ...]
@@ -17,7 +27,7 @@ def parallel_axes(stores: Sequence[Store]) -> Axes:
     depth = min(0 if store.ordered else len(store.axes) for store in stores)
     folds = []
     for expr in needed_by(stores):
-        if isinstance(expr, Running):
+        if isinstance(expr, Running | Recurrence):
             depth = min(depth, axes.index(expr.axis))
         elif isinstance(expr, Fold):
             folds.append(expr)

@@ -11,19 +11,34 @@ from refcomp.schedule.loops import (
     Apply,
     ArgFold,
     Argument,
+    Buffer,
     Const,
     Expr,
     Indirect,
     Kernel,
+    Leaf,
     Load,
     Loop,
     Position,
+    Recurrence,
     Running,
     Statement,
     Store,
+    walk,
 )
-from refcomp.schedule.program import Launch, Place, Product, Program
-from refcomp.shapes.affine import Atom, Quotient, Remainder, Size, spell
+from refcomp.schedule.program import (
+    Allocate,
+    Assign,
+    Branch,
+    Launch,
+    Place,
+    Product,
+    Program,
+    Repeat,
+    Step,
+    Swap,
+)
+from refcomp.shapes.affine import Atom, Size, bounds, spell, spell_compound
 
 
 class _Names(dict[Any, str]):
@@ -34,34 +49,48 @@ class _Names(dict[Any, str]):
         self[item] = self.namer.fresh("" if self.anonymous else item.name)
         return self[item]
 
+    def atom(self, part: Atom) -> str:
+        if part.parts:
+            return spell_compound(part, self.atom)
+        return self[part.expr] if isinstance(part, Indirect) else str(part)
+
+    def index(self, size: Size) -> str:
+        return spell(size, self.atom)
+
+    def value(self, expr: Expr) -> str:
+        match expr:
+            case Const(number):
+                return number.tobytes().hex() if self.anonymous else str(number)
+            case Argument(buffer):
+                return self[buffer]
+            case Position(at):
+                return self.index(at)
+            case Load(at, buffer):
+                return f"{self[buffer]}[{self.index(at)}]"
+            case Apply(op, operands):
+                return op.spell(*(self[operand] for operand in operands))
+            case Leaf(position, is_later):
+                return f"{'later' if is_later else 'earlier'}[{position}]"
+            case Recurrence(operands, steps, _, output):
+                parts, results = (", ".join(self[x] for x in each) for each in (operands, steps))
+                return f"scan(({parts}), by {self.sequence(steps)}; ({results}))[{output}]"
+        assert isinstance(expr, Running)
+        return f"running {expr.combine.__name__}({self[expr.operand]})"
+
+    def sequence(self, roots: Iterable[Expr]) -> str:
+        return "; ".join(f"{self[expr]} = {self.value(expr)}" for expr in walk(roots))
+
+    def parameter(self, buffer: Buffer) -> str:
+        text = f"{self[buffer]}: {short_name(buffer.dtype)}"
+        if variable := buffer.variable:  # an emitter may rely on the bounds
+            return f"{text} as {variable}" + f" in {variable.bounds}" * self.anonymous
+        return text + " wide" * (self.anonymous and bounds(buffer.size)[1] >= 2**31)
+
 
 def print_kernel(kernel: Kernel, anonymous: bool = False) -> str:
     """Without the user's names, two kernels have the same text exactly if they do the same."""
     names = _Names(anonymous)
-
-    def atom(part: Atom) -> str:
-        if isinstance(part, Quotient | Remainder):
-            sign = "//" if isinstance(part, Quotient) else "%"
-            return f"(({index(part.dividend)}) {sign} {part.divisor})"
-        return names[part.expr] if isinstance(part, Indirect) else str(part)
-
-    def index(size: Size) -> str:
-        return spell(size, atom)
-
-    def value(expr: Expr) -> str:
-        match expr:
-            case Const(number):
-                return number.tobytes().hex() if anonymous else str(number)
-            case Argument(buffer):
-                return names[buffer]
-            case Position(at):
-                return index(at)
-            case Load(at, buffer):
-                return f"{names[buffer]}[{index(at)}]"
-            case Apply(op, operands):
-                return op.spell(*(names[operand] for operand in operands))
-        assert isinstance(expr, Running)
-        return f"running {expr.combine.__name__}({names[expr.operand]})"
+    index, value = names.index, names.value
 
     def lines(body: Iterable[Statement], indent: str) -> Iterator[str]:
         for item in body:
@@ -80,7 +109,7 @@ def print_kernel(kernel: Kernel, anonymous: bool = False) -> str:
             else:
                 yield f"{indent}{names[item]}: {short_name(item.dtype)} = {value(item)}"
 
-    parameters = ", ".join(f"{names[p]}: {short_name(p.dtype)}" for p in kernel.parameters)
+    parameters = ", ".join(map(names.parameter, kernel.parameters))
     grid = ", ".join(f"{axis} < {axis.extent}" for axis in kernel.grid)
     heading = f"kernel {kernel.name}({parameters}){' for all ' * bool(grid)}{grid}:"
     return "\n".join([heading, *lines(kernel.body, "    ")])
@@ -88,28 +117,57 @@ def print_kernel(kernel: Kernel, anonymous: bool = False) -> str:
 
 def print_program(program: Program) -> str:
     names = _Names()
+    inputs, outputs = (
+        ", ".join(names[p.buffer] for p in side) for side in (program.inputs, program.outputs)
+    )
+    total = program.scratch_bytes
+    scratch = f"{total:,}" if isinstance(total, int) else total
+    lines = [f"program {program.name}({inputs}) -> ({outputs}), {scratch} bytes of scratch:"]
+    for buffer in [*program.temporaries, *program.growing]:
+        size = f"{short_name(buffer.dtype)}[{buffer.size}]"
+        place = "allocated" if buffer.grows else f"at {program.temporaries[buffer]}"
+        lines.append(f"    {names[buffer]}: {size} {place}  # stored because {buffer.reason}")
+    lines += _step_lines(program.steps, names, "    ")
+    lines += [f"    finally bring {names[each.buffer]} home" for each in program.homecomings]
+    return "\n\n".join([*map(print_kernel, program.kernels), "\n".join(lines)])
 
-    def pointer(buffer: Any, offset: int) -> str:
+
+def _step_lines(steps: Iterable[Step], names: _Names, indent: str) -> Iterator[str]:
+    for step in steps:
+        yield f"{indent}{_step_text(step, names)}  # {step.location}"
+        if isinstance(step, Branch):
+            yield from _step_lines(step.if_true, names, indent + "    ")
+            yield from [f"{indent}else:"] * bool(step.if_false)
+            yield from _step_lines(step.if_false, names, indent + "    ")
+        elif isinstance(step, Repeat):
+            yield from _step_lines(step.body, names, indent + "    ")
+            if step.goes_on:
+                yield f"{indent}    break unless {names[step.goes_on]}"
+
+
+def _step_text(step: Step, names: _Names) -> str:
+    def pointer(buffer: Buffer, offset: Size) -> str:
         return names[buffer] + (f" + {offset}" if offset else "")
 
     def matrix(place: Place) -> str:
         return f"{pointer(place.buffer, place.layout.offset)} as {list(place.layout.shape)}"
 
-    inputs, outputs = (
-        ", ".join(names[p.buffer] for p in side) for side in (program.inputs, program.outputs)
-    )
-    scratch = f"{program.scratch_bytes:,} bytes of scratch"
-    lines = [f"program {program.name}({inputs}) -> ({outputs}), {scratch}:"]
-    for buffer, offset in program.temporaries.items():
-        size = f"{short_name(buffer.dtype)}[{buffer.size}]"
-        lines.append(f"    {names[buffer]}: {size} at {offset}  # stored because {buffer.reason}")
-    for step in program.steps:
-        if isinstance(step, Launch):
-            text = f"{step.kernel.name}({', '.join(pointer(*each) for each in step.arguments)})"
-        elif isinstance(step, Product):
-            text = f"{names[step.c.buffer]} = ({matrix(step.a)}) @ ({matrix(step.b)})"
-        else:
-            text = f"stop unless {names[step.holds]}" if step.holds else "stop"
-            text += f" with {type(step.exception(0)).__name__}"
-        lines.append(f"    {text}  # {step.location}")
-    return "\n\n".join([*map(print_kernel, program.kernels), "\n".join(lines)])
+    match step:
+        case Launch(kernel, arguments):
+            return f"{kernel.name}({', '.join(pointer(*each) for each in arguments)})"
+        case Product(a, b, c):
+            return f"{names[c.buffer]} = ({matrix(a)}) @ ({matrix(b)})"
+        case Assign(register, value):
+            earlier = names.sequence(value.inputs)
+            return f"{earlier}; " * bool(earlier) + f"{names[register]} = {names.value(value)}"
+        case Allocate(buffer, size):
+            return f"allocate {names[buffer]}[{size}]"
+        case Swap(a, b):
+            return f"swap {names[a]} and {names[b]}"
+        case Branch(condition):
+            return f"if {names[condition]}:"
+        case Repeat(index, start, stop):
+            return f"for {names[index]} from {start}{'' if stop is None else f' to {stop}'}:"
+    text = f"stop unless {names[step.holds]}" if step.holds else "stop"
+    error = step.cause.error
+    return f"{text} with {(error if isinstance(error, type) else type(error)).__name__}"

@@ -1,16 +1,23 @@
-"""The host program: the steps of one call, and the memory that they use."""
+"""The host program: the steps of one call, and the memory that they use.
+
+A size in a step is computed when the step runs. Each of its variables is that of a scalar input
+or of a register.
+"""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import TypeAlias
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any, TypeAlias
 
 from refcomp.errors import Location
 from refcomp.ir import ops
 from refcomp.ir.layout import Layout
 from refcomp.ir.ops.effects import noted
 from refcomp.ir.types import Array
-from refcomp.schedule.loops import Buffer, Kernel
+from refcomp.schedule.loops import Argument, Buffer, Expr, Kernel, Load, walk
+from refcomp.shapes.affine import Size, substitute
+from refcomp.shapes.guesses import typical
 
 
 @dataclass(frozen=True)
@@ -24,13 +31,16 @@ class Place:
 @dataclass(frozen=True)
 class Launch:
     kernel: Kernel
-    arguments: tuple[tuple[Buffer, int], ...]  # each with an offset in elements
+    arguments: tuple[tuple[Buffer, Size], ...]  # each with an offset in elements
     location: Location
 
 
 @dataclass(frozen=True)
 class Product:
-    """`c = a @ b`. All three have the same batch axes, and no size is 0. Rows of c are dense."""
+    """`c = a @ b`. All three have the same batch axes, and rows of c are dense.
+
+    Only a symbolic size can be 0. If that is the inner one, c is all zeros.
+    """
 
     a: Place
     b: Place
@@ -47,26 +57,108 @@ class Stop:
     holds: Buffer | None = None  # None: always stop
     detail: Buffer | None = None  # an int64 for the message
 
-    def exception(self, detail: int) -> BaseException:
-        return noted(self.cause.exception(detail), self.location)
+    more: tuple[Buffer, ...] = ()  # further scalars for it, of any dtype
+
+    def exception(self, detail: int, *more: Any) -> BaseException:
+        return noted(self.cause.exception(detail, *more), self.location)
 
 
-Step: TypeAlias = Launch | Product | Stop
+@dataclass(frozen=True)
+class Assign:
+    """`register = value`, computed by the host. There is no loop in the value.
+
+    Unless the target has `host_loads`, a `Load` comes only as the whole value, and waits.
+    """
+
+    register: Buffer
+    value: Expr
+    location: Location
+
+
+@dataclass(frozen=True)
+class Allocate:
+    """Give a buffer that grows room for `size` elements. What it held is lost.
+
+    A temporary keeps memory that is large enough, so a loop soon stops allocating. An output is
+    allocated once, outside any branch or loop, with the layout in `Program.outputs`.
+    """
+
+    buffer: Buffer
+    size: Size
+    location: Location
+
+
+@dataclass(frozen=True)
+class Swap:
+    """Two buffers exchange their memory. Either both grow, or they are of one size."""
+
+    a: Buffer
+    b: Buffer
+    location: Location
+
+
+@dataclass(frozen=True)
+class Branch:
+    condition: Buffer  # a bool, in a register or in memory
+    if_true: Steps
+    if_false: Steps
+    location: Location
+
+
+@dataclass(frozen=True)
+class Repeat:
+    """`for index in range(start, stop): body`, until a turn leaves `goes_on` false."""
+
+    index: Buffer  # a register
+    start: Size
+    stop: Size | None
+    body: Steps
+    goes_on: Buffer | None  # a bool, in a register or in memory
+    carried: tuple[Buffer, ...]  # what one turn leaves for the next
+    location: Location
+
+
+Step: TypeAlias = Launch | Product | Stop | Assign | Allocate | Swap | Branch | Repeat
+Steps: TypeAlias = tuple[Any, ...]  # of `Step`, once the schedule is done
+
+
+@dataclass(frozen=True)
+class Homecoming:
+    """For an input or an output that is swapped. `home` is the memory that it started with.
+
+    However the call ends, by an error too: if the buffer is not at home, `copy` is run.
+    """
+
+    buffer: Buffer
+    home: Buffer
+    copy: Launch
 
 
 @dataclass(frozen=True)
 class Program:
-    """The caller supplies the inputs, new arrays for the outputs, and one block of scratch."""
+    """The caller supplies the inputs, new arrays for the outputs, and one block of scratch.
+
+    An output that grows is allocated on the way, and one that is a scalar is a register.
+    """
 
     name: str
     inputs: tuple[Place, ...]  # as the graph's
     outputs: tuple[Place, ...]
     constants: dict[Buffer, Array]
-    temporaries: dict[Buffer, int]  # the offset of each in the scratch block, in bytes
-    scratch_bytes: int
+    temporaries: dict[Buffer, Size]  # the offset of each in the scratch block, in bytes
+    scratch_bytes: Size  # this and the offsets follow from the inputs
     kernels: tuple[Kernel, ...]  # each distinct one
     steps: tuple[Step, ...]
     written: frozenset[Buffer]  # the inputs that are stored to
+    registers: tuple[Buffer, ...] = ()
+    growing: tuple[Buffer, ...] = ()  # the temporaries that are not in the scratch block
+    homecomings: tuple[Homecoming, ...] = ()
+
+    @property
+    def peak_bytes(self) -> int:
+        """For the traced call. Sizes that depend on the data are guessed."""
+        grown = sum(buffer.size * buffer.dtype.itemsize for buffer in self.growing)
+        return typical(substitute(self.scratch_bytes + grown, lambda v: getattr(v, "hint", None)))
 
     def __str__(self) -> str:
         from refcomp.schedule.printer import print_program
@@ -74,10 +166,44 @@ class Program:
         return print_program(self)
 
 
+def blocks_of(step: Any) -> tuple[Steps, ...]:
+    if isinstance(step, Branch):
+        return step.if_true, step.if_false
+    return (step.body,) if isinstance(step, Repeat) else ()
+
+
+def map_blocks(step: Any, function: Callable[[Steps], Iterable[Any]]) -> Any:
+    """The step with `function` applied to each of its own blocks."""
+    blocks = [tuple(function(block)) for block in blocks_of(step)]
+    if isinstance(step, Branch):
+        return replace(step, if_true=blocks[0], if_false=blocks[1])
+    return replace(step, body=blocks[0]) if blocks else step
+
+
+def all_steps(steps: Iterable[Any]) -> Iterator[Any]:
+    """Each step, followed by those in its blocks."""
+    for step in steps:
+        yield step
+        for block in blocks_of(step):
+            yield from all_steps(block)
+
+
 def buffers_of(step: Step) -> list[Buffer]:
+    """Those that the step itself names, its blocks aside."""
     match step:
         case Launch():
             return [buffer for buffer, _ in step.arguments]
         case Product():
             return [step.a.buffer, step.b.buffer, step.c.buffer]
-    return [buffer for buffer in (step.holds, step.detail) if buffer]
+        case Assign():
+            read = (x.buffer for x in walk([step.value]) if isinstance(x, Load | Argument))
+            return [step.register, *read]
+        case Allocate():
+            return [step.buffer]
+        case Swap():
+            return [step.a, step.b]
+        case Branch():
+            return [step.condition]
+        case Repeat():
+            return [step.index, *step.carried, *filter(None, [step.goes_on])]
+    return [buffer for buffer in (step.holds, step.detail, *step.more) if buffer]

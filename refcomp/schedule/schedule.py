@@ -2,20 +2,34 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
 from refcomp.ir.graph import Graph
+from refcomp.ir.layout import Layout
 from refcomp.ir.verifier import verify
 from refcomp.passes.decompose import decompose
 from refcomp.passes.product_casts import fuse_product_casts
 from refcomp.passes.simplify import simplify
-from refcomp.schedule.expressions import Expressions
-from refcomp.schedule.fusion import plan_fusion
+from refcomp.schedule.blocks import lower_program
 from refcomp.schedule.kernels import Kernels
-from refcomp.schedule.loops import Role
-from refcomp.schedule.lowering import Lowering
+from refcomp.schedule.loops import Buffer, Role
+from refcomp.schedule.lowering import Shared
 from refcomp.schedule.memory_plan import plan_memory
-from refcomp.schedule.merging import Group, merge_stores
+from refcomp.schedule.merging import Group, merge_stores, writes_of
+from refcomp.schedule.moves import Mover
 from refcomp.schedule.ownership import give_ownership
-from refcomp.schedule.program import Program
+from refcomp.schedule.program import (
+    Homecoming,
+    Place,
+    Program,
+    all_steps,
+    blocks_of,
+    buffers_of,
+    map_blocks,
+)
+from refcomp.schedule.registers import with_registers
 from refcomp.schedule.split_reductions import split_reductions
 from refcomp.schedule.target import Target
 
@@ -30,28 +44,46 @@ def prepare(graph: Graph, target: Target) -> Graph:
 
 
 def schedule(prepared: Graph, target: Target) -> Program:
-    exprs = Expressions()
-    lowered = Lowering(prepared, plan_fusion(prepared, target), target, exprs)
-    inputs = tuple(lowered.places[value] for value in prepared.inputs)
-    outputs = tuple(lowered.places[value] for value in prepared.outputs)
-    for place in outputs:
-        place.buffer.role, place.buffer.name = Role.OUTPUT, place.buffer.name or "out"
+    shared = Shared(target)
+    inputs, outputs, work = lower_program(prepared, shared)
+    if shared.registers or any(map(blocks_of, work)):
+        work = with_registers(work, shared)
+    mover, kernels = Mover(shared), Kernels(prepared.name, shared.exprs, shared.registers)
+    stored: set[Buffer] = set()
 
-    merged = merge_stores(lowered.work, target, exprs)
-    stored = {store.buffer for work in merged if isinstance(work, Group) for store in work.stores}
-    kernels = Kernels(prepared.name, exprs)
-    steps = tuple(
-        kernels.launch(work.stores) if isinstance(work, Group) else work for work in merged
-    )
+    def merged(block: Sequence[Any]) -> list[Any]:
+        items = [map_blocks(item, merged) for item in block]
+        return mover.resolved(merge_stores(items, target, shared.exprs))
+
+    def launched(block: Sequence[Any]) -> Iterator[Any]:
+        for item in block:
+            stored.update(writes_of(item))
+            yield (
+                kernels.launch(item.stores)
+                if isinstance(item, Group)
+                else map_blocks(item, launched)
+            )
+
+    steps = tuple(launched(merged(work)))
+    homecomings = []
+    for buffer in mover.away:
+        home, flat = replace(buffer), Layout.dense((buffer.size,))
+        copy = shared.copy(Place(home, flat), Place(buffer, flat), prepared.location)
+        homecomings.append(Homecoming(buffer, home, kernels.launch(copy)))
     temporaries, scratch_bytes = plan_memory(steps)
+    own = dict.fromkeys(buffer for step in all_steps(steps) for buffer in buffers_of(step))
+    given = {place.buffer for place in inputs}
     return Program(
         name=prepared.name,
         inputs=inputs,
         outputs=outputs,
-        constants=lowered.constants,
+        constants=shared.constants,
         temporaries=temporaries,
         scratch_bytes=scratch_bytes,
         kernels=tuple(kernels.distinct.values()),
         steps=steps,
-        written=frozenset(buffer for buffer in stored if buffer.role is Role.INPUT),
+        written=frozenset(given & {*stored, *mover.away}),
+        registers=tuple(b for b in own if b.role is Role.SCALAR and b not in given),
+        growing=tuple(b for b in own if b.grows and b.role is Role.TEMPORARY),
+        homecomings=tuple(homecomings),
     )

@@ -6,18 +6,19 @@ turns a walk through every row into a stream through a few rows at a time.
 
 from __future__ import annotations
 
-import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from refcomp.ir import ops
-from refcomp.ir.graph import Builder, Graph, Node, Value, rewrite
+from refcomp.ir.graph import Builder, Graph, Node, Op, Value, rewrite
 from refcomp.ir.ops.reductions import must_keep_order
 from refcomp.ir.terms import Term
 from refcomp.ir.types import FLOAT64, INT64
 from refcomp.schedule.memory_order import Footing, MemoryOrder, reduced_axes
 from refcomp.schedule.target import Target
+from refcomp.shapes.affine import Size, is_static, maximum, product
+from refcomp.shapes.guesses import largest_count, typical, typical_count
 
 # Narrower rows share cache lines, so walking down a column already streams.
 _STREAMED_COLUMNS = 8
@@ -26,8 +27,13 @@ _STREAMED_COLUMNS = 8
 def split_reductions(graph: Graph, target: Target) -> Graph:
     """Afterwards each reduction is short or has many results, and none is `SquaredDeviations`."""
     splitter = _Splitter(MemoryOrder(graph), target)
+    split: dict[Op, Op] = {}
 
     def rule(builder: Builder, node: Node) -> Value | None:
+        if isinstance(node.op, ops.Control):
+            splitter.catch_up(builder)
+            inner = (splitter.orders.with_input_layouts(node, each) for each in node.op.subgraphs)
+            split[node.op] = node.op.with_subgraphs(*(split_reductions(g, target) for g in inner))
         if not isinstance(node.op, ops.Reduce | ops.ArgReduce | ops.SquaredDeviations):
             return None
         x, axes = Term(builder, node.operands[0]), reduced_axes(node)
@@ -37,7 +43,11 @@ def split_reductions(graph: Graph, target: Target) -> Graph:
             return splitter.position(x, node.op).value
         return splitter.squared_deviations(x, axes).value
 
-    return rewrite(graph, rule)
+    graph = rewrite(graph, rule)
+    nodes = (
+        replace(n, op=split[n.op]) if isinstance(n.op, ops.Control) else n for n in graph.nodes
+    )
+    return replace(graph, nodes=tuple(nodes))
 
 
 @dataclass(frozen=True)
@@ -47,7 +57,7 @@ class _Part:
     x: Term
     inner: tuple[int, ...]  # the axes within a piece
     outer: tuple[int, ...]  # the axes that are left to reduce, once those are gone
-    start: int
+    start: Size
 
     def reduce(self, x: Term, combine: np.ufunc) -> Term:
         return x.emit(ops.Hold(), x.reduce(combine, self.inner))
@@ -59,10 +69,13 @@ class _Splitter:
     target: Target
     visited: int = 0
 
-    def footing(self, x: Term) -> Footing:
-        for node in x.builder.nodes[self.visited :]:
+    def catch_up(self, builder: Builder) -> None:
+        for node in builder.nodes[self.visited :]:
             self.orders.visit(node)
-        self.visited = len(x.builder.nodes)
+        self.visited = len(builder.nodes)
+
+    def footing(self, x: Term) -> Footing:
+        self.catch_up(x.builder)
         return self.orders[x.value]
 
     def parts(self, x: Term, axes: tuple[int, ...]) -> list[_Part]:
@@ -72,33 +85,42 @@ class _Splitter:
         # From the fastest axis outwards: those that fit in a piece whole, and the one to cut.
         inner, *rest = [a for a in reversed(self.footing(x).layout.order) if a in axes]
         whole = []
-        while length >= x.shape[inner]:
-            length //= x.shape[inner]
+        while isinstance(n := x.shape[inner], int) and length >= n:
+            length //= n
             whole.append(inner)
             inner = rest.pop(0)
+        if not is_static(n) and not is_static(*(x.shape[a] for a in rest)):
+            whole.append(inner)  # the other symbolic axis gives the pieces
+            outer = tuple(a - sum(w < a for w in whole) for a in sorted(rest))
+            return [_Part(x, tuple(sorted(whole)), outer, 0)]
         within = tuple(sorted([inner + 1, *(a + (a > inner) for a in whole)]))
         outer = tuple(a - sum(w < a for w in whole) for a in sorted([inner, *rest]))
-        cut = x.shape[inner] // length * length
         parts = []
-        for start, stop in ((0, cut), (cut, x.shape[inner])):
-            if size := min(length, stop - start):
-                shape = (*x.shape[:inner], (stop - start) // size, size, *x.shape[inner + 1 :])
-                parts.append(
-                    _Part(x.slice(inner, start, stop).reshape(shape), within, outer, start)
-                )
+        for start, pieces, size in (
+            (0, n // length, length),
+            (n // length * length, 1, n % length),
+        ):
+            if size:
+                shape = (*x.shape[:inner], pieces, size, *x.shape[inner + 1 :])
+                stretch = x.slice(inner, start, start + pieces * size)
+                parts.append(_Part(stretch.reshape(shape), within, outer, start))
         return parts
 
     def piece_length(self, x: Term, axes: tuple[int, ...]) -> int | None:
-        target, footing, size = self.target, self.footing(x), x.value.size
-        length, columns = math.prod(x.shape[axis] for axis in axes), 1
+        """A symbolic length is taken to be as long as it can be."""
+        target, footing, size = self.target, self.footing(x), largest_count(x.shape)
+        length, columns = largest_count(x.shape[axis] for axis in axes), 1
         for axis in reversed(footing.layout.order):
-            if axis in axes and x.shape[axis] > 1:
+            if axis in axes and x.shape[axis] != 1:
                 break
-            columns *= x.shape[axis]
-        is_streamed = 2 * footing.footprint > size > target.serial_elements
+            columns *= typical(x.shape[axis])
+        is_streamed = (
+            2 * footing.footprint > typical_count(x.shape) and size > target.serial_elements
+        )
         if is_streamed and columns >= _STREAMED_COLUMNS and length >= 2 * target.column_piece:
             return target.column_piece
-        if length >= 2 * target.row_piece and not target.is_parallel_enough(size // length, size):
+        results = typical_count(n for axis, n in enumerate(x.shape) if axis not in axes)
+        if length >= 2 * target.row_piece and not target.is_parallel_enough(results, size):
             return target.row_piece
         return None
 
@@ -114,7 +136,13 @@ class _Splitter:
         return self.across(parts, combine, [part.reduce(part.x, combine) for part in parts])
 
     def across(self, parts: list[_Part], combine: np.ufunc, partials: list[Term]) -> Term:
-        first, *rest = (self.reduce(each, combine, parts[0].outer) for each in partials)
+        outer = parts[0].outer
+        first, *rest = (  # a symbolic length is split once, or there would be no end
+            self.reduce(x, combine, outer)
+            if is_static(_count(x, outer))
+            else x.reduce(combine, outer)
+            for x in partials
+        )
         return first.call(combine, first, *rest) if rest else first
 
     def position(self, x: Term, op: ops.ArgReduce) -> Term:
@@ -140,7 +168,7 @@ class _Splitter:
         if not (parts := self.parts(x, axes)):
             deviations = x - _mean(x, axes).unsqueeze(axes)
             return (deviations * deviations).reduce(np.add, axes)
-        moments: list[tuple[int, Term, Term, Term]] = []
+        moments: list[tuple[Size, Term, Term, Term]] = []
         for part in parts:
             centre = x.emit(ops.Hold(), _mean(part.x, part.inner))
             deviations = part.x - centre.unsqueeze(part.inner)
@@ -153,7 +181,7 @@ class _Splitter:
         mean = (self.across(parts, np.add, totals) / _count(x, axes)).unsqueeze(parts[0].outer)
         squares = [
             second.equals(np.inf).select(
-                second, second + (centre - mean) * (2 * first + count * (centre - mean))
+                second, second + (centre - mean) * (2 * first + (centre - mean) * count)
             )
             for count, centre, first, second in moments
         ]
@@ -161,9 +189,9 @@ class _Splitter:
         return result.call(np.maximum, result, 0).astype(x.dtype)
 
 
-def _count(x: Term, axes: tuple[int, ...]) -> int:
-    return math.prod(x.shape[axis] for axis in axes)
+def _count(x: Term, axes: tuple[int, ...]) -> Size:
+    return product(x.shape[axis] for axis in axes)
 
 
 def _mean(x: Term, axes: tuple[int, ...]) -> Term:
-    return x.reduce(np.add, axes) / _count(x, axes)
+    return x.reduce(np.add, axes) / maximum(_count(x, axes), 1)  # a remainder may be empty

@@ -31,6 +31,8 @@ class Target:
     product_converts: bool
     # Whether a store can combine atomically. Without that, a scatter runs in order.
     is_atomic: Callable[[np.ufunc, DType], bool]
+    # Whether the host program can load from the kernels' memory without waiting.
+    host_loads: bool = False
 
     def is_parallel_enough(self, pieces: int, elements: int) -> bool:
         return pieces >= self.parallel_pieces or elements <= pieces * self.serial_elements

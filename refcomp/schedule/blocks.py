@@ -1,0 +1,159 @@
+"""Branches and loops: each subgraph is lowered once, as a block of the host program.
+
+Every result has a home. A block computes wherever suits it, and ends with moves to the homes,
+nearly all of which `moves` then makes free.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from refcomp.ir import ops
+from refcomp.ir.graph import Graph, Node, Value
+from refcomp.ir.layout import Layout
+from refcomp.ir.types import Kind
+from refcomp.schedule.loops import Buffer, Role
+from refcomp.schedule.lowering import Lowering, Shared, temporary
+from refcomp.schedule.merging import Move
+from refcomp.schedule.ownership import values_overwritten
+from refcomp.schedule.program import Allocate, Branch, Place, Repeat, all_steps
+
+Places = tuple[Place, ...]
+
+
+def lower_program(graph: Graph, shared: Shared) -> tuple[Places, Places, list[Any]]:
+    """The places of the inputs and of the outputs, and the work."""
+    inputs = []
+    for value, layout in zip(graph.inputs, graph.input_layouts):
+        role = Role.INPUT if value.type.kind is Kind.ARRAY else Role.SCALAR
+        place = Place(Buffer(value.name, value.dtype, value.size, role), layout)
+        inputs.append(shared.register(value.variable) if value.variable else place)
+    top = BlockLowering(graph, inputs, shared)
+    top.run()
+    moves = (item for item in all_steps(top.work) if isinstance(item, Move))
+    moved = {place.buffer for move in moves for place in (move.target, move.source)}
+    outputs = [top.output(*pair, moved) for pair in zip(graph.outputs, graph.output_layouts)]
+    return tuple(inputs), tuple(outputs), top.work
+
+
+class BlockLowering(Lowering):
+    is_loop_body = False
+
+    def output(self, value: Value, layout: Layout, moved: set[Buffer]) -> Place:
+        if (place := self.places[value]).buffer.role is Role.SCALAR:
+            return place
+        # A carried scalar is better off in a register, and an output is allocated only once.
+        is_wanted_inside = place.buffer in moved and (place.buffer.grows or not value.shape)
+        fits = place.layout.is_dense(layout.order) and place.buffer.role is Role.TEMPORARY
+        if is_wanted_inside or not fits:
+            source, place = place, self.new_place(value, layout)
+            self.work += self.shared.copy(place, source, self.location)
+        place.buffer.role, place.buffer.name = Role.OUTPUT, place.buffer.name or "out"
+        place.buffer.is_local = False
+        return Place(place.buffer, layout)
+
+    def control(self, node: Node) -> None:
+        for value in values_overwritten(node):
+            self.places[value].buffer.is_local = False
+        if isinstance(node.op, ops.Cond):
+            self._branch(node, node.op)
+        else:
+            assert isinstance(node.op, ops.Loop)
+            self._loop(node, node.op)
+        self.sizes_known_from = len(self.work)
+
+    def is_whole_turn(self, node: Node) -> bool:
+        pairs = zip(self.graph.inputs[1:], self.graph.outputs[1:])
+        return self.is_loop_body and (node.operands[0], node.result) in pairs
+
+    def _inner(self, graph: Graph, inputs: list[Place], like: Sequence[Layout]) -> BlockLowering:
+        """The lowering of a subgraph, whose outputs are best laid out in the order of `like`."""
+        wanted = (Layout.dense(x.shape, each.order) for x, each in zip(graph.outputs, like))
+        return BlockLowering(replace(graph, output_layouts=tuple(wanted)), inputs, self.shared)
+
+    def _move(self, home: Place, value: Value) -> None:
+        source = self.places[value]
+        if source.buffer is not home.buffer:
+            is_local = source.buffer in self.local
+            self.work.append(Move(_resized(home, value), source, is_local, self.location))
+
+    def _branch(self, node: Node, op: ops.Cond) -> None:
+        condition, *operands = (self.places[operand] for operand in node.operands)
+        layouts = [self.plan.layouts[result] for result in node.results]
+        arms = [self._inner(graph, operands, layouts) for graph in op.subgraphs]
+        for arm in arms:
+            arm.run()
+        for k, (result, layout) in enumerate(zip(node.results, layouts)):
+            offered = [operands[j] for j, heir in op.donated if heir == k]
+            if result.variable:
+                home = self.shared.register(result.variable)
+            elif fitting := [place for place in offered if place.layout.shape == result.shape]:
+                home = max(fitting, key=lambda place: place.buffer.role is Role.INPUT)
+            else:
+                home = temporary(result, layout, "a branch gives it")
+            self.places[result] = home
+            for arm in arms:
+                arm._move(home, arm.graph.outputs[k])
+        blocks = (tuple(arm.work) for arm in arms)
+        self.work.append(Branch(condition.buffer, next(blocks), next(blocks), node.location))
+
+    def _loop(self, node: Node, op: ops.Loop) -> None:
+        index, *carries = op.body.inputs[: 1 + op.carries]
+        assert index.variable
+        homes = [self._first_home(*pair) for pair in zip(carries, node.operands)]
+        inputs = [self.shared.register(index.variable), *homes]
+        inputs += [self.places[operand] for operand in node.operands[op.carries :]]
+        body = self._inner(op.body, inputs, [Layout((), ()), *(home.layout for home in homes)])
+        body.is_loop_body = True
+        body.run()
+        for home, output in zip(homes, op.body.outputs[1:]):
+            body._move(home, output)
+        goes_on = None if _always_goes_on(op.body) else body.places[op.body.outputs[0]].buffer
+        if goes_on:
+            goes_on.is_local = False
+        carried = tuple(home.buffer for home in homes)
+        self.work += body.before_loop
+        self.work.append(
+            Repeat(
+                inputs[0].buffer,
+                op.start,
+                op.stop,
+                tuple(body.work),
+                goes_on,
+                carried,
+                node.location,
+            )
+        )
+        for result, home in zip(node.results, homes):
+            if result.variable:
+                self.define(result, home)
+            else:
+                self.places[result] = _resized(home, result)
+
+    def _first_home(self, carry: Value, operand: Value) -> Place:
+        place = self.places[operand]
+        if carry.variable:
+            self.define(carry, place)
+            return self.places[carry]
+        if carry.shape == operand.shape:
+            return place
+        home = temporary(carry, Layout.dense(carry.shape, place.layout.order), "its size changes")
+        self.work.append(Allocate(home.buffer, operand.size, self.location))
+        self.work += self.shared.copy(_resized(home, operand), place, self.location)
+        return home
+
+
+def _resized(place: Place, like: Value) -> Place:
+    if place.layout.shape == like.shape:
+        return place
+    return Place(place.buffer, Layout.dense(like.shape, place.layout.order))
+
+
+def _always_goes_on(body: Graph) -> bool:
+    producers = {result: node for node in body.nodes for result in node.results}
+    node = producers.get(body.outputs[0])
+    while node and type(node.op) is ops.Copy:
+        node = producers.get(node.operands[0])
+    return node is not None and node.op == ops.Constant.of(True)
