@@ -7,32 +7,33 @@ import functools
 from emitters.c import headers, toolchain
 from emitters.c.host import write_host
 from emitters.c.kernels import KernelWriter
+from emitters.c.launches import has_no_loop
 from emitters.c.loader import load
 from emitters.c.spelling import Needs
 from emitters.c.target import CPU
 from refcomp.emitter import KernelText, Module, Options
 from refcomp.ir.graph import Graph
+from refcomp.schedule.program import blocks_of
 from refcomp.schedule.schedule import prepare, schedule
 
 DEVICES = ("cpu",)
+DYNAMIC = True
 
 
 def emit(graph: Graph, options: Options) -> Module:
     prepared = prepare(graph, CPU)
     program = schedule(prepared, CPU)
     needs = Needs()
-    written = {k: KernelWriter(k, needs, toolchain.vector_bytes()).write() for k in program.kernels}
+    inlines = any(map(blocks_of, program.steps))
+    called = [kernel for kernel in program.kernels if not (inlines and has_no_loop(kernel))]
+    written = {k: KernelWriter(k, needs, toolchain.vector_bytes()).write() for k in called}
+    host = write_host(program, written, needs)
     kernels = [KernelText(kernel.name, each.source) for kernel, each in written.items()]
     preamble = headers.preamble(needs.functions, needs.lanes)
     source = "\n".join(
-        [
-            preamble,
-            *needs.wrappers.values(),
-            *(kernel.source for kernel in kernels),
-            write_host(program, written),
-        ]
+        [preamble, *needs.wrappers.values(), *(kernel.source for kernel in kernels), host]
     )
     stages = {"prepared": prepared, "scheduled": program}
     return Module(
-        functools.partial(load, program, source), source, kernels, program.scratch_bytes, stages
+        functools.partial(load, program, source), source, kernels, program.peak_bytes, stages
     )

@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from emitters.c.code import Code
+from emitters.c.sizes import most_turns
 from emitters.c.spelling import CNamer, Spelling, literal
 from refcomp.ir.ops.reductions import identity
 from refcomp.ir.types import BOOL, INT32, INT64, DType, short_name
@@ -13,6 +14,8 @@ from refcomp.schedule.loops import ArgFold, Fold
 # A loop is cut into blocks of this many turns, each with an accumulator of its own. The CPU then
 # overlaps neighbouring blocks, and a sum gets the shape of NumPy's pairwise one.
 BLOCK_TURNS = 16
+
+_DECIDED_BY: dict[np.ufunc, bool] = {np.bitwise_or: True, np.bitwise_and: False}
 
 
 class Accumulator:
@@ -50,6 +53,18 @@ class Accumulator:
             self.code.line(f"{self.lost} += {total} - ({total} + {part}) + {part};")
         self.take(part, "")
 
+    def is_settled(self, across_lanes: bool) -> str | None:
+        """For `any` and `all`: the condition under which no further value can change the result."""
+        if self.fold.dtype != BOOL or self.fold.combine not in _DECIDED_BY:
+            return None
+        spelling, by_true = self.spelling, _DECIDED_BY[self.fold.combine]
+        if not spelling.lanes:
+            return self.total if by_true else f"!{self.total}"
+        bits = f"i{spelling.mask_bits}"
+        if across_lanes:
+            return spelling.call("any", bits, self.total if by_true else f"~{self.total}")
+        return "!" + spelling.call("any", bits, f"~{self.total}" if by_true else self.total)
+
     def result(self, across_lanes: bool) -> str:
         spelling, total = self.spelling, self.total
         if self.lost:  # an infinite total has lost NaN
@@ -75,7 +90,7 @@ class PositionAccumulator(Accumulator):
         self, fold: Fold, spelling: Spelling, code: Code, namer: CNamer, turns: int
     ) -> None:
         super().__init__(fold, spelling, code, namer, turns)
-        is_short = fold.axes[0].extent < 2**31 and self.dtype.itemsize < 8
+        is_short = most_turns(fold.axes[0]) < 2**31 and self.dtype.itemsize < 8
         self.position_dtype = INT32 if is_short else INT64
         self.place = namer.fresh("place")
         zero = spelling.splat("0", self.position_dtype)

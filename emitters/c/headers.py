@@ -93,7 +93,7 @@ def preamble(functions: Iterable[tuple[str, str, int]], lanes: Iterable[int]) ->
     plan = _Plan(toolchain.vector_bytes())
     for function in functions:
         plan.add(*function)
-    lines = ['#include "kernel.h"', '#include "runtime.h"']
+    lines = ['#include "kernel.h"', '#include "host.h"']
     counts = {*lanes, *(count for _, count in plan.instances)} - {1}
     lines += [f"RC_VECTOR_TYPES({count})" for count in sorted(counts)]
     for type_name, count in sorted(plan.instances, key=_callees_first):

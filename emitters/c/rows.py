@@ -3,12 +3,35 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 
 from refcomp.schedule.estimates import operation_cost
 from refcomp.schedule.loops import Apply, Expr, Fold, Loop, Statement, Store, statements, walk
 
 STACK_BYTES = 64 * 1024  # for all the rows of a kernel: a thread's stack can be as small as 128 KB
 _WORTH_KEEPING = 8  # in additions: more than a store and a load in cache
+_MOST_LANES = 64
+
+
+@dataclass(frozen=True)
+class Row:
+    """An array with a value for each turn of a loop, or only for those before `limit`."""
+
+    name: str
+    limit: int | None = None
+
+
+def symbolic_length(body: Sequence[Statement]) -> int:
+    """How much of each row to keep where its length is not known: all get the same share."""
+    bodies = [body, *(item.body for item in statements(body) if isinstance(item, Loop))]
+    width = sum(
+        expr.dtype.itemsize
+        for items in bodies
+        for position, loop in enumerate(items)
+        if isinstance(loop, Loop)
+        for expr in worth_keeping(loop, items[position + 1 :], ())
+    )
+    return max(STACK_BYTES // max(width, 1) // _MOST_LANES, 1) * _MOST_LANES
 
 
 def results(loop: Loop) -> list[Expr]:

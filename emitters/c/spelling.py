@@ -138,6 +138,13 @@ class Spelling:
         assert isinstance(op, ops.Select)
         return self.select(dtypes[1], *operands)
 
+    def without_traps(self, op: ops.Pointwise, dtype: DType, operands: list[str]) -> list[str]:
+        """The operands, for vectors whose idle lanes may hold a divisor of 0."""
+        if not self.lanes or op != ops.Ufunc(np.floor_divide):
+            return operands
+        dividend, divisor = operands
+        return [dividend, f"({divisor} | ({self.type(dtype)})({divisor} == 0))"]
+
     def ufunc(self, ufunc: np.ufunc, dtype: DType, *operands: str) -> str:
         if ufunc not in _OPERATORS:
             return self.call(ufunc.__name__, short_name(dtype), *operands)
@@ -194,6 +201,10 @@ class Spelling:
             if dtype == BOOL and self.lanes
             else text
         )
+
+    def shuffle(self, dtype: DType, vector: str, source: str) -> str:
+        """Each lane gets the one numbered `source`, which is C in terms of `lane`."""
+        return f"({self.type(dtype)}){{RC_LANES_{self.count}(0, {vector}[{source}])}}"
 
     def gather(self, element: str, of_lane: str) -> str:
         """A vector made lane by lane. `of_lane` is C in which `lane` is the lane's number."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 from refcomp.ir.layout import Layout
 from refcomp.ir.types import FLOAT32, FLOAT64, DType
 from refcomp.schedule.target import Target
+from refcomp.shapes.proofs import is_nonnegative
 
 _SMALL_PRODUCT = 1024  # multiply-adds; below this, a call to BLAS costs more than the work
 
@@ -17,8 +18,8 @@ def is_blas_product(dtype: DType, m: int, n: int, k: int) -> bool:
 
 def is_blas_matrix(layout: Layout) -> bool:
     (rows, columns), (down, across) = layout.shape[-2:], layout.strides[-2:]
-    by_rows = (across == 1 or columns == 1) and (down >= columns or rows == 1)
-    by_columns = (down == 1 or rows == 1) and (across >= rows or columns == 1)
+    by_rows = (across == 1 or columns == 1) and (is_nonnegative(down - columns) or rows == 1)
+    by_columns = (down == 1 or rows == 1) and (is_nonnegative(across - rows) or columns == 1)
     return by_rows or by_columns
 
 
@@ -32,4 +33,5 @@ CPU = Target(
     is_product_operand=is_blas_matrix,
     product_converts=False,
     is_atomic=lambda combine, dtype: False,
+    host_loads=True,
 )

@@ -13,7 +13,21 @@
 
 #define RC_OUTLINED static __attribute__((noinline))
 
+#define RC_LIKELY(condition) __builtin_expect(!!(condition), 1)
+#define RC_UNLIKELY(condition) __builtin_expect(!!(condition), 0)
+
 #define RC_MIN(a, b) ((a) < (b) ? (a) : (b))
+#define RC_MAX(a, b) ((a) > (b) ? (a) : (b))
+
+RC_INLINE i64 rc_min(i64 a, i64 b) { return RC_MIN(a, b); }
+RC_INLINE i64 rc_max(i64 a, i64 b) { return RC_MAX(a, b); }
+
+/* Python's // and % on sizes. A divisor is positive wherever the result is used. */
+RC_INLINE i64 rc_quotient(i64 a, i64 b) {
+    const u64 flip = a >> 63;
+    return ((a ^ flip) / rc_max(b, 1)) ^ flip;
+}
+RC_INLINE i64 rc_remainder(i64 a, i64 b) { return a - rc_quotient(a, b) * rc_max(b, 1); }
 
 /* The elements of a vector's initialiser: `value` for each `lane`, counting from `first`. */
 #define RC_LANES_1(first, value) ({ const int lane = first; value; })

@@ -21,8 +21,11 @@ typedef struct rc_runtime {
     /* Gives back what `allocate` returned, which may be NULL. */
     void (*release)(void *block);
 
-    /* c[m, n] = a[m, k] @ b[k, n], where m, n, k >= 1 and itemsize is 4 or 8. `batch` has
+    /* c[m, n] = a[m, k] @ b[k, n], where any size may be 0 and itemsize is 4 or 8. `batch` has
        `batch_rank` rows of: extent, stride of a, stride of b, stride of c, in elements. */
     void (*matmul)(int itemsize, i64 m, i64 n, i64 k, rc_matrix a, rc_matrix b, void *c,
                    i64 c_row_stride, int batch_rank, const i64 *batch);
+
+    /* A clock that never goes back. */
+    i64 (*nanoseconds)(void);
 } rc_runtime;

@@ -4,7 +4,7 @@
 
 #include "runtime.h"
 
-static const rc_runtime runtime = {parallel, allocate, release, matmul};
+static const rc_runtime runtime = {parallel, allocate, release, matmul, nanoseconds};
 
 int rc_start(const char *packed) {
     struct { i64 threads; const rc_runtime **address; } arguments;

@@ -1,5 +1,6 @@
 /* Matrix products: cut up for the pool, and then into pieces that BLAS's 32-bit ints can hold. */
 #include <limits.h>
+#include <string.h>
 
 #include "runtime.h"
 
@@ -149,11 +150,23 @@ static i64 count_parts(i64 products, f64 work) {
     return parts;
 }
 
+static void fill_with_zeros(const product_job *job, i64 products) {
+    for (i64 index = 0; index < products; index++) {
+        product p = product_in_batch(job, index);
+        for (i64 row = 0; row < p.m; row++) memset(rows_of(p, row, row + 1).c, 0, p.n * p.itemsize);
+    }
+}
+
 static void matmul(int itemsize, i64 m, i64 n, i64 k, rc_matrix a, rc_matrix b, void *c,
                    i64 c_row_stride, int batch_rank, const i64 *batch) {
     product_job job = {{itemsize, m, n, k, a, b, c, c_row_stride, 0}, batch_rank, batch, 1};
     i64 products = 1;
     for (int axis = 0; axis < batch_rank; axis++) products *= batch[4 * axis];
+    if (products <= 0 || m <= 0 || n <= 0) return;
+    if (k <= 0) {
+        fill_with_zeros(&job, products);
+        return;
+    }
     /* Someone else has given this OpenBLAS threads, and ours would only compete with them. */
     if (blas.count_threads() > 1) {
         multiply_parts(&job, 0, products);

@@ -1,0 +1,42 @@
+"""What the host function and the Python that calls it agree on."""
+
+from __future__ import annotations
+
+from refcomp.ir.graph import sizes_in
+from refcomp.schedule.loops import Buffer
+from refcomp.schedule.program import Place, Program, Repeat, Stop, all_steps
+from refcomp.shapes.affine import Variable, variables
+
+ENTRY = "rc_run"
+
+# As in host.h. Any other status is 0, or the number among `stops`, from 1, of the one that failed.
+OUT_OF_MEMORY, PYTHON_RAISED = -1, -2
+
+
+def passed_buffers(program: Program) -> list[Buffer]:
+    """What the packed arguments hold, after the runtime, the details and any callback."""
+    outputs = (place.buffer for place in program.outputs if not place.buffer.grows)
+    return [*(place.buffer for place in program.inputs), *outputs, *program.constants]
+
+
+def stops(program: Program) -> list[Stop]:
+    """One that fails leaves its detail, and then each of `more`, in 8 bytes of the details."""
+    return [step for step in all_steps(program.steps) if isinstance(step, Stop)]
+
+
+def late_outputs(program: Program) -> dict[int, Place]:
+    """Those that the callback allocates, by position."""
+    return {k: place for k, place in enumerate(program.outputs) if place.buffer.grows}
+
+
+def layout_variables(place: Place) -> list[Variable]:
+    """Their values are in the details when the callback is asked for this output."""
+    return sorted(variables(*sizes_in(place.layout)), key=lambda variable: variable.serial)
+
+
+def has_loops(program: Program) -> bool:
+    return any(isinstance(step, Repeat) for step in all_steps(program.steps))
+
+
+def calls_back(program: Program) -> bool:
+    return has_loops(program) or bool(late_outputs(program))
