@@ -7,20 +7,23 @@ TRITON_INTERPRET=1.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from emitters.triton import machines
-from emitters.triton.launches import Grid, write_launches
+from emitters.triton.launches import write_launches
 from emitters.triton.source import interpreter_is_chosen, prelude_text
 from emitters.triton.target import TARGET
+from emitters.triton.variants import Family, Grid, dispatcher, typical_variant
 from refcomp.emitter import Executable, KernelText, Module, Options
 from refcomp.errors import RefcompError
 from refcomp.ir.graph import Graph
 from refcomp.runtime.executor import Executor, Routine
 from refcomp.schedule.program import Program
 from refcomp.schedule.schedule import prepare, schedule
+from refcomp.shapes.affine import static
 
 DEVICES = ("cpu", "cuda")
+DYNAMIC = True
 
 
 def emit(graph: Graph, options: Options) -> Module:
@@ -28,22 +31,23 @@ def emit(graph: Graph, options: Options) -> Module:
     program = schedule(prepared, TARGET)
 
     @functools.cache
-    def grids(inputs_aligned: bool) -> list[Grid]:
+    def grids(inputs_aligned: bool) -> list[Grid | Family]:
         return write_launches(program, options, inputs_aligned, interpreter_is_chosen())
 
-    kernels = list(dict.fromkeys(KernelText(each.name, each.text) for each, _ in grids(True)))
+    shown = (x if isinstance(x, Grid) else typical_variant(x) for x in dict.fromkeys(grids(True)))
+    kernels = list(dict.fromkeys(KernelText(x.kernel.name, x.kernel.text) for x in shown))
     devices = [value.type.device for value in graph.inputs]
     return Module(
         load=functools.partial(_load, program, devices, grids),
         source="\n\n".join([prelude_text(), *(kernel.source for kernel in kernels)]),
         kernels=kernels,
-        peak_bytes=program.scratch_bytes,
+        peak_bytes=program.peak_bytes,
         stages={"prepared": prepared, "scheduled": program},
     )
 
 
 def _load(
-    program: Program, devices: Sequence[str], grids: Callable[[bool], list[Grid]]
+    program: Program, devices: Sequence[str], grids: Callable[[bool], list[Grid | Family]]
 ) -> Executable:
     machine = machines.current()
     if machine.interpreted and "cuda" in devices:
@@ -53,11 +57,24 @@ def _load(
         )
     launchers: dict[machines.KernelSource, machines.Launcher] = {}
 
+    def load_all(kernels: Iterable[machines.KernelSource]) -> None:
+        new = [kernel for kernel in dict.fromkeys(kernels) if kernel not in launchers]
+        launchers.update(zip(new, machine.load(new)))
+
+    def load(kernel: machines.KernelSource) -> machines.Launcher:
+        load_all([kernel])
+        return launchers[kernel]
+
+    @functools.cache
+    def routine(work: Grid | Family) -> Routine:
+        if isinstance(work, Grid):
+            return functools.partial(launchers[work.kernel], *static([work.programs]))
+        return dispatcher(work, load)
+
     def routines(inputs_aligned: bool) -> list[Routine]:
         wanted = grids(inputs_aligned)
-        new = list(dict.fromkeys(kernel for kernel, _ in wanted if kernel not in launchers))
-        launchers.update(zip(new, machine.load(new)))
-        return [functools.partial(launchers[kernel], programs) for kernel, programs in wanted]
+        load_all(work.kernel for work in wanted if isinstance(work, Grid))
+        return [routine(work) for work in wanted]
 
     executor = Executor(program, devices, machine, routines)
     was_cached = bool(launchers) and all(each.was_cached for each in launchers.values())

@@ -5,6 +5,7 @@ A reduction keeps a partial result in each lane, and combines the lanes once, at
 
 from __future__ import annotations
 
+from collections.abc import Set
 from typing import Any
 
 import numpy as np
@@ -27,6 +28,19 @@ def neutral(combine: np.ufunc, dtype: DType) -> Any:
     return dtype.type(-0.0) if combine is np.add else identity(combine, dtype)
 
 
+def across_lanes(
+    tiling: Tiling, axis: Symbol, axes: Set[Symbol], function: str, *values: str
+) -> str:
+    """Values that depend on `axes`, reduced along one: to scalars, if no dimension is left."""
+    dimension, options = tiling.dimensions[axis], ", keep_dims=True"
+    if not tiling.shape(axes - {axis}):
+        dimension, options = 0, ""
+        if tiling.rank > 1:
+            values = tuple(f"tl.reshape({value}, [{tiling.blocks[axis]}])" for value in values)
+    joined = values[0] if len(values) == 1 else f"({', '.join(values)})"
+    return f"tl.reduce({joined}, {dimension}, {function}{options})"
+
+
 class _Combiner:
     def __init__(
         self, expr: Combining, axis: Symbol, tiling: Tiling, indexing: Indexing, text: Text
@@ -35,7 +49,7 @@ class _Combiner:
         self._tiling, self._indexing, self._text = tiling, indexing, text
         self._combine, self._dtype = expr.combine, expr.operand.dtype
         self._axes = expr.free | {axis}
-        self._has_turns, self._has_lanes = tiling.count(axis) > 1, axis in tiling.dimensions
+        self._has_turns, self._has_lanes = tiling.has_several(axis), axis in tiling.dimensions
 
     def start(self) -> None:
         """Set up what is carried from turn to turn."""
@@ -55,15 +69,7 @@ class _Combiner:
         return scalars.ufunc_of(self._combine, self._dtype, a, b)
 
     def _across_lanes(self, function: str, *values: str) -> str:
-        """The values reduced along the axis: to scalars, if they have no other dimension."""
-        dimension, options = self._tiling.dimensions[self._axis], ", keep_dims=True"
-        if not self._tiling.shape(self._axes - {self._axis}):
-            dimension, options = 0, ""
-            if self._tiling.rank > 1:
-                block = self._tiling.blocks[self._axis]
-                values = tuple(f"tl.reshape({value}, [{block}])" for value in values)
-        joined = values[0] if len(values) == 1 else f"({', '.join(values)})"
-        return f"tl.reduce({joined}, {dimension}, {function}{options})"
+        return across_lanes(self._tiling, self._axis, self._axes, function, *values)
 
 
 class Reduction(_Combiner):

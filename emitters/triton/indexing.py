@@ -2,31 +2,43 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Iterable
 
+from emitters.triton.sizes import extent_of, indexed, strides
 from emitters.triton.text import Text
 from emitters.triton.tiling import Tiling
-from refcomp.schedule.loops import Buffer, Indexed, Indirect, Kernel, Store, statements
+from refcomp.schedule.loops import Buffer, Indirect, Kernel
 from refcomp.shapes.affine import (
+    Affine,
     Atom,
+    Division,
+    Extremum,
     Quotient,
-    Remainder,
     Size,
     Symbol,
+    bounds,
     constant_part,
+    is_static,
+    maximum,
+    product,
     spell,
     terms,
 )
 
 
 class Indexing:
-    def __init__(self, kernel: Kernel, tiling: Tiling, text: Text) -> None:
-        self._tiling, self._text = tiling, text
+    def __init__(self, tiling: Tiling, text: Text, is_wide: bool) -> None:
+        self._tiling, self._text, self.is_wide = tiling, text, is_wide
         self.masked = {axis for axis in tiling.blocks if tiling.is_ragged(axis)}
-        accesses = (item for item in statements(kernel.body) if isinstance(item, Indexed | Store))
-        reaches = [_reach(access.index) for access in accesses]
-        reaches += [tiling.count(axis) * block for axis, block in tiling.blocks.items()]
-        self.is_wide = max(reaches, default=0) >= 2**31
+        self.sizes: dict[Size, str] = {}  # the symbolic ones so far, each with its parameter
+
+    def count(self, axis: Symbol) -> str:
+        """How many blocks cover the axis."""
+        if is_static(axis.extent):
+            return str(self._tiling.count(axis))
+        extent, block = self._extent(axis), self._tiling.blocks[axis]
+        return extent if block == 1 else f"(({extent} + {block - 1}) // {block})"
 
     def name(self, axis: Symbol) -> str:
         return self._text.name(axis, axis.name)
@@ -38,26 +50,27 @@ class Indexing:
 
     def enter_grid(self, grid: Iterable[Symbol]) -> None:
         """Find this program's block along each axis that has several."""
-        counted = [axis for axis in grid if self._tiling.count(axis) > 1]
-        period = 1
-        for axis in reversed(counted):
-            count = self._tiling.count(axis)
-            block = "tl.program_id(0)" + f" // {period}" * (period > 1)
+        counted = [axis for axis in grid if self._tiling.has_several(axis)]
+        for position, axis in reversed(list(enumerate(counted))):
+            faster = counted[position + 1 :]
+            period = math.prod(self._tiling.count(a) for a in faster if is_static(a.extent))
+            divisors = [str(period)] * (period > 1)
+            divisors += [self.count(a) for a in faster if not is_static(a.extent)]
+            block = " // ".join(["tl.program_id(0)", *divisors])
             self._text.add(
-                f"{self.block_name(axis)} = {block}" + f" % {count}" * (axis != counted[0])
+                f"{self.block_name(axis)} = {block}" + f" % {self.count(axis)}" * (position > 0)
             )
-            period *= count
 
     def define(self, axis: Symbol) -> None:
         """Set the axis's indices and their mask, once the variable of `block_name` is set."""
         name, block = self.name(axis), self._tiling.blocks[axis]
         widen = ".to(tl.int64)" * self.is_wide
         parts = []
-        if self._tiling.count(axis) > 1:
+        if self._tiling.has_several(axis):
             parts.append(self.block_name(axis) + widen + f" * {block}" * (block > 1))
         if block > 1:
             parts.append(self.lanes(axis) + widen)
-        index, mask = " + ".join(parts), f"{name} < {axis.extent}"
+        index, mask = " + ".join(parts), f"{name} < {self._extent(axis)}"
         if lead := self._tiling.leads.get(axis):
             index, mask = f"{index} - {lead}", f"({name} >= 0) & ({mask})"
         if index != name:
@@ -76,7 +89,15 @@ class Indexing:
         return sorted(self._part_name(axis, "mask") for axis in axes if axis in self.masked)
 
     def index(self, index: Size) -> str:
-        return spell(index, self._atom)
+        parts = []
+        for moving, stride in strides(index).items():
+            if not is_static(stride):
+                names = [self._atom(atom) for atom in moving]
+                parts.append(
+                    " * ".join([*names, self._size(stride, "stride" if names else "size")])
+                )
+                index -= product(map(Affine.of, moving)) * stride
+        return " + ".join([*parts, *[spell(index, self._atom)] * bool(index or not parts)])
 
     def address(self, buffer: Buffer, index: Size) -> str:
         pointer, offset = self._text.name(buffer, buffer.name), self.index(index)
@@ -91,17 +112,36 @@ class Indexing:
 
     def _atom(self, atom: Atom) -> str:
         match atom:
-            case Quotient(dividend, divisor):
-                return f"(({self.index(dividend)}) // {divisor})"
-            case Remainder(dividend, divisor):
-                return f"(({self.index(dividend)}) % {divisor})"
+            case Division(dividend, divisor):
+                a, b = self.index(dividend), self.index(maximum(divisor, 1))
+                if bounds(dividend)[0] < 0:
+                    return f"floor_{type(atom).__name__.lower()}({a}, {b})"
+                b = f"({b})" if " " in b else b
+                return f"(({a}) {'//' if isinstance(atom, Quotient) else '%'} {b})"
+            case Extremum(function):
+                return f"tl.{function.__name__}imum({self.index(atom.a)}, {self.index(atom.b)})"
             case Indirect(expr):
                 return self._text.name(expr, expr.name)
         assert isinstance(atom, Symbol)
         return self.name(atom)
 
+    def _extent(self, axis: Symbol) -> str:
+        return self._size(extent_of(axis), f"{self.name(axis)}_extent")
+
+    def _size(self, size: Size, hint: str) -> str:
+        if is_static(size):
+            return str(size)
+        return self.sizes.setdefault(size, self._text.name(size, hint))
+
     def _part_name(self, axis: Symbol, part: str) -> str:
         return self._text.name((axis, part), f"{self.name(axis)}_{part}")
+
+
+def needs_wide_indices(kernel: Kernel, tiling: Tiling) -> bool:
+    """For a kernel without symbolic sizes."""
+    reaches = [_reach(access.index) for access in indexed(kernel)]
+    reaches += [tiling.count(axis) * block for axis, block in tiling.blocks.items()]
+    return max(reaches, default=0) >= 2**31
 
 
 def _reach(index: Size) -> int:
@@ -109,6 +149,6 @@ def _reach(index: Size) -> int:
     total, inner = abs(constant_part(index)), 0
     for atom, coefficient in terms(index):
         total += abs(coefficient) * max(1, *map(abs, atom.bounds))
-        if isinstance(atom, Quotient | Remainder):
-            inner = max(inner, _reach(atom.dividend), atom.divisor)
+        if isinstance(atom, Division):
+            inner = max(inner, *map(_reach, atom.parts))
     return max(total, inner)

@@ -21,7 +21,9 @@ def speed_up_combining(patches: Any) -> None:
 def _combine(op: Any, tensors: Any, left: list[Array], right: list[Array]) -> list[Array]:
     kinds = [tensor.dtype for tensor in tensors] * 2
     results = op.combine_fn(*map(op.to_tensor, left + right, kinds))
-    return [each.handle.data for each in (results if isinstance(results, tuple) else [results])]
+    results = results if isinstance(results, tuple) else [results]
+    # A result that is a constant has no lanes.
+    return [np.broadcast_to(each.handle.data, left[0].shape).copy() for each in results]
 
 
 def _reduce(op: Any, tensors: Any) -> list[Any]:

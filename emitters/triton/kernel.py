@@ -7,18 +7,22 @@ rank, with a size of 1 along every dimension that it does not depend on.
 from __future__ import annotations
 
 import contextlib
-import math
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
 from emitters.triton import scalars
 from emitters.triton.combining import neutral, reduction_of, scan_of
-from emitters.triton.indexing import Indexing
-from emitters.triton.source import KernelSource
+from emitters.triton.indexing import Indexing, needs_wide_indices
+from emitters.triton.recurrence import RecurrenceScan
+from emitters.triton.sizes import extent_of, is_symbolic
+from emitters.triton.source import KernelSource, stating_multiple
 from emitters.triton.target import is_atomic
 from emitters.triton.text import Text
 from emitters.triton.tiling import Tiling
+from emitters.triton.variants import Grid
 from refcomp.ir.types import FLOAT32, INT32, INT64
 from refcomp.schedule.loops import (
     Apply,
@@ -30,6 +34,7 @@ from refcomp.schedule.loops import (
     Load,
     Loop,
     Position,
+    Recurrence,
     Role,
     Running,
     Statement,
@@ -38,7 +43,7 @@ from refcomp.schedule.loops import (
     statements,
     symbols,
 )
-from refcomp.shapes.affine import Symbol
+from refcomp.shapes.affine import Size, Symbol, as_python, is_static, product
 
 # A mask allows loads of 16 bytes only if it ends at a multiple of this many float32s.
 _VECTOR = 4
@@ -54,24 +59,27 @@ _INTEGER_ATOMICS: dict[np.ufunc, str] = {
 }
 
 
-def write_kernel(
-    kernel: Kernel,
-    name: str,
-    tiling: Tiling,
-    aligned: frozenset[int],
-    overwrites: Collection[Buffer],
-) -> tuple[KernelSource, int]:
-    """The kernel, and its number of programs.
+@dataclass(frozen=True)
+class Promises:
+    """What holds in every launch."""
 
-    `aligned` has the positions of the pointers that are divisible by 16, and `overwrites` the
-    parameters that point into memory which the kernel also loads.
-    """
-    writer = _Writer(kernel, tiling, overwrites)
-    text = writer.text
+    aligned: frozenset[int]  # the positions of the pointers that are divisible by 16
+    may_be_wide: bool = False  # whether an index with symbolic sizes may need 64 bits
+    multiples: Mapping[Size, int] = field(default_factory=dict)  # what divides a symbolic size
+
+
+def write_kernel(
+    kernel: Kernel, name: str, tiling: Tiling, promises: Promises, overwrites: Collection[Buffer]
+) -> Grid:
+    """`overwrites` has the parameters that point into memory which the kernel also loads."""
+    is_wide = promises.may_be_wide if is_symbolic(kernel) else needs_wide_indices(kernel, tiling)
+    writer, aligned = _Writer(kernel, tiling, is_wide, overwrites), promises.aligned
+    text, sizes = writer.text, writer.sizes
     text.name(kernel, name)
-    parameters = ", ".join(text.name(buffer, buffer.name) for buffer in kernel.parameters)
-    splitting = [a for a in tiling.streamed if tiling.is_ragged(a) and a.extent % _VECTOR]
-    if splitting and not tiling.leads and _is_long_and_flat(kernel, tiling.count(splitting[0])):
+    parameters = [text.name(buffer, buffer.name) for buffer in kernel.parameters]
+    splitting = [a for a in tiling.streamed if tiling.is_ragged(a) and _splits_vector(a, promises)]
+    is_long = splitting and tiling.count(splitting[0]) >= _MANY_BLOCKS
+    if is_long and is_flat(kernel) and not tiling.leads:
         writer.write_with_last_block_apart()
     else:
         writer.write()
@@ -82,22 +90,46 @@ def write_kernel(
         (scalars.scalar_type if buffer.role is Role.SCALAR else scalars.pointer_type)(buffer.dtype)
         for buffer in kernel.parameters
     )
-    source = "\n".join(["@triton.jit", f"def {name}({parameters}):", *text.lines, ""])
-    programs = math.prod(map(tiling.count, kernel.grid))
-    return KernelSource(name, source, signature, aligned, tiling.warps), programs
+    signature += ("i64" if is_wide else "i32",) * len(sizes)
+    heading = ["@triton.jit", f"def {name}({', '.join([*parameters, *sizes.values()])}):"]
+    names: dict[Any, str] = {p.variable: each for p, each in zip(kernel.parameters, parameters)}
+    for size, parameter in sizes.items():
+        heading.append(f"    # {parameter} is {as_python(size, names.__getitem__)}")
+        if multiple := promises.multiples.get(size):
+            heading.append(f"    {stating_multiple(parameter, multiple)}")
+    helpers = [line for scan in writer.recurrences for line in (*scan.definition(), "", "")]
+    source = "\n".join([*helpers, *heading, *text.lines, ""])
+    programs = product(_blocks(axis, tiling) for axis in kernel.grid)
+    return Grid(KernelSource(name, source, signature, aligned, tiling.warps), programs, (*sizes,))
 
 
-def _is_long_and_flat(kernel: Kernel, blocks: int) -> bool:
-    has_loops = any(isinstance(item, Loop) for item in kernel.body)
-    return len(kernel.grid) == 1 and not has_loops and blocks >= _MANY_BLOCKS
+def is_flat(kernel: Kernel) -> bool:
+    return len(kernel.grid) == 1 and not any(isinstance(item, Loop) for item in kernel.body)
+
+
+def _splits_vector(axis: Symbol, promises: Promises) -> bool:
+    if isinstance(axis.extent, int):
+        return axis.extent % _VECTOR != 0
+    return extent_of(axis) not in promises.multiples
+
+
+def _blocks(axis: Symbol, tiling: Tiling) -> Size:
+    if is_static(axis.extent):
+        return tiling.count(axis)
+    return (extent_of(axis) + tiling.blocks[axis] - 1) // tiling.blocks[axis]
 
 
 class _Writer:
-    def __init__(self, kernel: Kernel, tiling: Tiling, overwrites: Collection[Buffer]) -> None:
+    def __init__(
+        self, kernel: Kernel, tiling: Tiling, is_wide: bool, overwrites: Collection[Buffer]
+    ) -> None:
         self.tiling, self.text = tiling, Text()
-        self._indexing = Indexing(kernel, self.tiling, self.text)
+        self._indexing = Indexing(tiling, self.text, is_wide)
+        self.sizes = self._indexing.sizes
+        self.recurrences: list[RecurrenceScan] = []
+        self._latest: dict[Hashable, RecurrenceScan] = {}  # for each `_shared_work`
         self._kernel, self._overwrites = kernel, overwrites
-        self._known: set[Expr | Symbol] = set()  # what has a variable here
+        self._known: set[Expr | Symbol | RecurrenceScan] = set()  # what has a variable here
         self._has_loaded = False  # since the last barrier
 
     def write(self) -> None:
@@ -108,7 +140,9 @@ class _Writer:
         """So that the other blocks need no mask."""
         (axis,) = self._kernel.grid
         self._indexing.enter_grid([axis])
-        with self._scope(f"if {self._indexing.block_name(axis)} == {self.tiling.count(axis) - 1}:"):
+        is_known = is_static(axis.extent)
+        last = self.tiling.count(axis) - 1 if is_known else f"{self._indexing.count(axis)} - 1"
+        with self._scope(f"if {self._indexing.block_name(axis)} == {last}:"):
             self._write_point()
         self._indexing.masked.remove(axis)
         with self._scope("else:"):
@@ -151,9 +185,9 @@ class _Writer:
         scans = [scan_of(item, *context) for item in loop.body if isinstance(item, Running)]
         for combiner in [*reductions, *scans]:
             combiner.start()
-        turns = self.tiling.count(axis)
-        heading = f"for {self._indexing.block_name(axis)} in range({turns}):"
-        with self._scope(heading) if turns > 1 else contextlib.nullcontext():
+        self._start_recurrences(loop)
+        heading = f"for {self._indexing.block_name(axis)} in range({self._indexing.count(axis)}):"
+        with self._scope(heading) if self.tiling.has_several(axis) else contextlib.nullcontext():
             if axis not in self._known:
                 self._known.add(axis)
                 self._indexing.define(axis)
@@ -168,6 +202,16 @@ class _Writer:
             self.text.cite(fold.location)
             reduction.finish()
         self._known.update(folds)
+
+    def _start_recurrences(self, loop: Loop) -> None:
+        wanted = (x for x in loop.body if isinstance(x, Recurrence) and x not in self._known)
+        for work, expr in {_shared_work(expr): expr for expr in wanted}.items():
+            hint = f"{self.text.name(self._kernel, '')}_combine"
+            function = self.text.name((hint, len(self.recurrences)), hint)
+            scan = RecurrenceScan(expr, function, self.tiling, self._indexing, self.text)
+            self.recurrences.append(scan)
+            self._latest[work] = scan
+            scan.start()
 
     def _name(self, expr: Expr) -> str:
         return self.text.name(expr, expr.name)
@@ -191,6 +235,11 @@ class _Writer:
                 mask = _mask_option(self._indexing.masks(expr.free))
                 loaded = f"tl.load({self._indexing.address(buffer, index)}{mask})"
                 return scalars.from_memory(loaded, expr.dtype)
+            case Recurrence():
+                if (scan := self._latest[_shared_work(expr)]) not in self._known:
+                    self._known.add(scan)
+                    scan.turn()
+                return scan.output(expr)
         assert isinstance(expr, Apply)
         names = [self._name(operand) for operand in expr.operands]
         return scalars.operation(expr.op, expr.operands[0].dtype, names)
@@ -227,6 +276,10 @@ class _Writer:
             return f"atomic_add_float32({address}, {value}, {mask})"
         nothing = scalars.constant(neutral(combine, dtype))
         return f"atomic_combine({address}, {value}, {mask}, {combine.__name__}, {nothing})"
+
+
+def _shared_work(expr: Recurrence) -> Hashable:
+    return expr.operands, expr.steps, expr.axis
 
 
 def _mask_option(masks: list[str]) -> str:

@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import math
 import textwrap
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from emitters.triton.source import KernelSource
+from emitters.triton.source import KernelSource, stating_multiple
+from emitters.triton.variants import Grid
+from refcomp.shapes import affine
+from refcomp.shapes.affine import Shape, Size, Variable, static
 
 # A dtype's name in a signature. In the language it has NumPy's name.
 _TYPES = {"float16": "fp16", "bfloat16": "bf16", "float32": "fp32", "float64": "fp64"}
@@ -59,16 +63,61 @@ _DESCRIPTOR_STAGES = 3
 
 
 @dataclass(frozen=True)
+class Problem:
+    """`c[m, n] = a[m, k] @ b[k, n]`. Strides count elements."""
+
+    m: Size
+    n: Size
+    k: Size
+    batch: tuple[Shape, ...]  # for each axis its extent, then its strides in a, b and c
+    strides: tuple[Shape, ...]  # of a, b and c
+    dtype: np.dtype[Any]
+    result_dtype: np.dtype[Any]
+    allow_tf32: bool
+
+    @property
+    def uses_tf32(self) -> bool:
+        return self.allow_tf32 and self.dtype == np.float32
+
+    def labelled_sizes(self) -> Iterator[tuple[str, Size]]:
+        """The extents, and then the strides, with names that a kernel can use."""
+        yield from zip("mnk", (self.m, self.n, self.k))
+        yield from ((f"matrices{number}", axis[0]) for number, axis in enumerate(self.batch))
+        for position, name in enumerate("abc", 1):
+            strides = [*(axis[position] for axis in self.batch), *self.strides[position - 1]]
+            yield from ((f"{name}_stride{number}", each) for number, each in enumerate(strides))
+
+    def map_sizes(self, function: Callable[[Size], Size]) -> Problem:
+        m, n, k = map(function, (self.m, self.n, self.k))
+        batch, strides = (
+            tuple(tuple(map(function, x)) for x in y) for y in (self.batch, self.strides)
+        )
+        return Problem(m, n, k, batch, strides, self.dtype, self.result_dtype, self.allow_tf32)
+
+
+@dataclass(frozen=True)
+class Method:
+    """All that the text takes from the values of the sizes."""
+
+    tiles: Tiles
+    is_aligned: bool  # all three pointers are divisible by 16
+    has_descriptors: bool
+    is_wide: bool
+    is_batch_wide: bool
+    stretch: int | None
+
+
+@dataclass(frozen=True)
 class Axis:
     """One of m, n and k. In the text, the variable `index` holds a tile's indices along it."""
 
     index: str
-    size: int
+    size: Size
     tile: int
 
     @property
-    def tiles(self) -> int:
-        return -(-self.size // self.tile)
+    def tiles(self) -> Size:
+        return (self.size + self.tile - 1) // self.tile
 
     @property
     def is_ragged(self) -> bool:
@@ -80,21 +129,19 @@ class Matrix:
     name: str
     dtype: np.dtype[Any]
     axes: tuple[Axis, Axis]
-    strides: tuple[int, int]
+    strides: Shape
 
     @property
     def reach(self) -> int:
         """A bound on any index or offset that the kernel computes, masked lanes included."""
-        return sum(
-            axis.tiles * axis.tile * max(abs(stride), 1)
-            for axis, stride in zip(self.axes, self.strides)
-        )
+        lengths = static(axis.tiles * axis.tile for axis in self.axes)
+        return sum(n * max(abs(stride), 1) for n, stride in zip(lengths, static(self.strides)))
 
     @property
     def has_descriptor(self) -> bool:
         """Whether the copy engine takes it: lines of whole 16-byte words, one after another."""
         inner = 1 if self.strides[1] == 1 else 0
-        length, pitch = self.axes[inner].size, self.strides[1 - inner]
+        length, pitch = static([self.axes[inner].size, self.strides[1 - inner]])
         in_words = all(size * self.dtype.itemsize % 16 == 0 for size in (length, pitch))
         return self.strides[inner] == 1 and pitch >= length and in_words
 
@@ -104,15 +151,27 @@ class Product:
     a: Matrix
     b: Matrix
     c: Matrix
-    batch: tuple[tuple[int, int, int, int], ...]
+    batch: tuple[Shape, ...]
     allow_tf32: bool
+
+    @staticmethod
+    def of(problem: Problem, tiles: Tiles) -> Product:
+        rows, columns = Axis("rows", problem.m, tiles.m), Axis("columns", problem.n, tiles.n)
+        inner = Axis("inner", problem.k, tiles.k)
+        return Product(
+            Matrix("a", problem.dtype, (rows, inner), problem.strides[0]),
+            Matrix("b", problem.dtype, (inner, columns), problem.strides[1]),
+            Matrix("c", problem.result_dtype, (rows, columns), problem.strides[2]),
+            tuple(axis for axis in problem.batch if axis[0] != 1),
+            problem.uses_tf32,
+        )
 
     @property
     def axes(self) -> tuple[Axis, Axis, Axis]:
         return *self.c.axes, self.a.axes[1]
 
     @property
-    def tiles_per_matrix(self) -> int:
+    def tiles_per_matrix(self) -> Size:
         return self.c.axes[0].tiles * self.c.axes[1].tiles
 
     @property
@@ -120,56 +179,68 @@ class Product:
         return "float64" if self.a.dtype == np.float64 else "float32"
 
 
-def matmul_kernel(
-    name: str,
-    *,
-    m: int,
-    n: int,
-    k: int,
-    batch: tuple[tuple[int, int, int, int], ...],
-    a_strides: tuple[int, int],
-    b_strides: tuple[int, int],
-    c_strides: tuple[int, int],
-    dtype: np.dtype[Any],
-    result_dtype: np.dtype[Any],
-    aligned: bool,
-    allow_tf32: bool,
-    interpreted: bool,
-) -> tuple[KernelSource, int]:
-    """A kernel of three pointers that sets c[m, n] = a[m, k] @ b[k, n], and its number of programs.
+def matmul_kernel(problem: Problem, name: str, is_aligned: bool, interpreted: bool) -> Grid:
+    """A kernel of three pointers, for static sizes."""
+    return write_matmul(
+        problem, name, choose_method(problem, is_aligned, interpreted, problem), (), {}
+    )
 
-    Each row of `batch` is an axis's extent, then its strides in a, b and c. Strides count elements.
-    `aligned` promises that all three pointers are divisible by 16.
-    """
-    batch = tuple(axis for axis in batch if axis[0] != 1)
-    allow_tf32 = allow_tf32 and dtype == np.float32
-    matrices = math.prod(axis[0] for axis in batch)
-    tiles = _choose_tiles(m, n, k, matrices, dtype, allow_tf32, interpreted)
-    rows, columns = Axis("rows", m, tiles.m), Axis("columns", n, tiles.n)
-    inner = Axis("inner", k, tiles.k)
-    a = Matrix("a", dtype, (rows, inner), a_strides)
-    b = Matrix("b", dtype, (inner, columns), b_strides)
-    c = Matrix("c", result_dtype, (rows, columns), c_strides)
-    product = Product(a, b, c, batch, allow_tf32)
-    programs = matrices * product.tiles_per_matrix
-    if aligned and _suits_descriptors(product):
-        programs = min(programs, _MULTIPROCESSORS)
+
+def choose_method(
+    problem: Problem, is_aligned: bool, interpreted: bool, tiled_like: Problem
+) -> Method:
+    """Both problems have static sizes."""
+    tiles = _choose_tiles(tiled_like, interpreted)
+    product = Product.of(problem, tiles)
+    batch, (k,) = [static(axis) for axis in product.batch], static([problem.k])
+    is_exacting = problem.dtype.itemsize >= 4 and not problem.uses_tf32
+    stretch = max(_STRETCH, 1 << (k.bit_length() // 2))
+    return Method(
+        tiles,
+        is_aligned,
+        has_descriptors=is_aligned and _suits_descriptors(product),
+        is_wide=max(product.a.reach, product.b.reach, product.c.reach) >= 2**31,
+        is_batch_wide=max(sum(abs(axis[0] * axis[i]) for axis in batch) for i in (1, 2, 3))
+        >= 2**31,
+        stretch=stretch if is_exacting and k > 2 * _STRETCH else None,
+    )
+
+
+def write_matmul(
+    problem: Problem,
+    name: str,
+    method: Method,
+    sizes: Sequence[Variable],
+    multiples: Mapping[Variable, int],
+) -> Grid:
+    """A kernel of three pointers and `sizes`. Each symbolic size in the problem is one of those."""
+    tiles, product = method.tiles, Product.of(problem, method.tiles)
+    programs = affine.product(axis[0] for axis in product.batch) * product.tiles_per_matrix
+    if method.has_descriptors:
+        programs = _MULTIPROCESSORS
         lines, stages = _with_descriptors(product, programs), _DESCRIPTOR_STAGES
     else:
-        lines, stages = _with_pointers(product), tiles.stages
-    extents = "".join(f"{axis[0]}, " for axis in batch)
-    lines.insert(0, f"# c[{extents}{m}, {n}] = a[{extents}{m}, {k}] @ b[{extents}{k}, {n}]")
-    text = "\n".join(["@triton.jit", f"def {name}(a, b, c):", *_indent(lines), ""])
-    signature = tuple(f"*{_TYPES[matrix.dtype.name]}" for matrix in (a, b, c))
-    positions = frozenset(range(3) if aligned else ())
-    return KernelSource(name, text, signature, positions, tiles.warps, stages), programs
+        lines, stages = _with_pointers(product, method), tiles.stages
+    m, n, k = problem.m, problem.n, problem.k
+    extents = "".join(f"{axis[0]}, " for axis in product.batch)
+    lines[:0] = [
+        f"# c[{extents}{m}, {n}] = a[{extents}{m}, {k}] @ b[{extents}{k}, {n}]",
+        *(stating_multiple(size.name, multiple) for size, multiple in multiples.items()),
+    ]
+    parameters = ", ".join(["a", "b", "c", *(size.name for size in sizes)])
+    text = "\n".join(["@triton.jit", f"def {name}({parameters}):", *_indent(lines), ""])
+    signature = tuple(f"*{_TYPES[x.dtype.name]}" for x in (product.a, product.b, product.c))
+    signature += ("i64" if method.is_wide else "i32",) * len(sizes)
+    positions = frozenset(range(3) if method.is_aligned else ())
+    return Grid(KernelSource(name, text, signature, positions, tiles.warps, stages), programs)
 
 
-def _choose_tiles(
-    m: int, n: int, k: int, matrices: int, dtype: np.dtype[Any], tf32: bool, interpreted: bool
-) -> Tiles:
-    by_itemsize = {2: _HALF_TILES, 4: _TF32_TILES if tf32 else _SINGLE_TILES, 8: _DOUBLE_TILES}
-    for wanted in (_INTERPRETED_TILES,) if interpreted else by_itemsize[dtype.itemsize]:
+def _choose_tiles(problem: Problem, interpreted: bool) -> Tiles:
+    m, n, k = static([problem.m, problem.n, problem.k])
+    matrices = math.prod(static(axis[0] for axis in problem.batch))
+    single = _TF32_TILES if problem.uses_tf32 else _SINGLE_TILES
+    by_itemsize = {2: _HALF_TILES, 4: single, 8: _DOUBLE_TILES}
+    for wanted in (_INTERPRETED_TILES,) if interpreted else by_itemsize[problem.dtype.itemsize]:
         tiles = replace(wanted, m=_fit(wanted.m, m), n=_fit(wanted.n, n), k=_fit(wanted.k, k))
         if matrices * -(-m // tiles.m) * -(-n // tiles.n) >= _BUSY_SHARE * _MULTIPROCESSORS:
             break
@@ -181,11 +252,11 @@ def _fit(tile: int, size: int) -> int:
 
 
 def _suits_descriptors(product: Product) -> bool:
-    sizes = [axis.size for axis in product.axes]
+    *sizes, tiles = static([*(axis.size for axis in product.axes), product.tiles_per_matrix])
     return (
         not product.batch
         and math.prod(sizes) >= _DESCRIPTOR_LEAST_WORK
-        and product.tiles_per_matrix > _MULTIPROCESSORS
+        and tiles > _MULTIPROCESSORS
         and max(sizes) < 2**30
         and product.c.strides[1] == 1
         and all(
@@ -195,11 +266,11 @@ def _suits_descriptors(product: Product) -> bool:
     )
 
 
-def _with_pointers(product: Product) -> list[str]:
+def _with_pointers(product: Product, method: Method) -> list[str]:
     """One program for each tile of c. This serves any strides."""
     a, b, c = product.a, product.b, product.c
     rows, columns, inner = product.axes
-    wide = ".to(tl.int64)" if max(a.reach, b.reach, c.reach) >= 2**31 else ""
+    wide = ".to(tl.int64)" * method.is_wide
     inner_mask = [f"inner{{}} < {inner.size} - start"] if inner.is_ragged else []
     row_mask = [f"rows[:, None] < {rows.size}"] if rows.is_ragged else []
     column_mask = [f"columns[None, :] < {columns.size}"] if columns.is_ragged else []
@@ -214,24 +285,22 @@ def _with_pointers(product: Product) -> list[str]:
     ]
     return [
         "tile = tl.program_id(0)",
-        *_enter_batch(product),
+        *_enter_batch(product, method.is_batch_wide),
         *_place_tile(product),
         f"rows = tile_row{wide} * {rows.tile} + tl.arange(0, {rows.tile})",
         f"columns = tile_column{wide} * {columns.tile} + tl.arange(0, {columns.tile})",
         f"inner = tl.arange(0, {inner.tile}){wide}",
         f"a_tile = {_addresses(a)}",
         f"b_tile = {_addresses(b)}",
-        *_sum_over_inner(product, step),
+        *_sum_over_inner(product, step, method.stretch),
         f"tl.store({_addresses(c)}, {_result(product)}{_mask(row_mask + column_mask)})",
     ]
 
 
-def _sum_over_inner(product: Product, step: list[str]) -> list[str]:
+def _sum_over_inner(product: Product, step: list[str], stretch: int | None) -> list[str]:
     inner, start = product.axes[2], _start_total(product)
-    is_exacting = product.a.dtype.itemsize >= 4 and not product.allow_tf32
-    if not is_exacting or inner.size <= 2 * _STRETCH:
+    if not stretch:
         return [start, f"for start in range(0, {inner.size}, {inner.tile}):", *_indent(step)]
-    stretch = max(_STRETCH, 1 << (inner.size.bit_length() // 2))
     stop = f"tl.minimum(first + {stretch}, {inner.size})"
     one_stretch = [start, f"for start in range(first, {stop}, {inner.tile}):", *_indent(step)]
     return [
@@ -280,26 +349,25 @@ def _descriptor_load(matrix: Matrix, row: str, column: str) -> str:
     return f"{matrix.name}_tiles.load([{column}, {row}]).T"
 
 
-def _enter_batch(product: Product) -> list[str]:
+def _enter_batch(product: Product, is_wide: bool) -> list[str]:
     """Move a, b and c to this program's matrices, and leave `tile` counting within them."""
     if not product.batch:
         return []
-    reach = max(sum(abs(axis[0] * axis[i]) for axis in product.batch) for i in (1, 2, 3))
-    wide = ".to(tl.int64)" if reach >= 2**31 else ""
+    wide = ".to(tl.int64)" * is_wide
     lines, period = [], product.tiles_per_matrix
     for number, (extent, *strides) in reversed(list(enumerate(product.batch))):
-        lines.append(f"batch{number} = (tile // {period} % {extent or 1}){wide}")
+        lines.append(f"batch{number} = (tile // {_factor(period)} % {extent or 1}){wide}")
         lines += [f"{name} += batch{number} * {s}" for name, s in zip("abc", strides) if s]
         period *= extent or 1
-    return [*lines, f"tile = tile % {product.tiles_per_matrix}"]
+    return [*lines, f"tile = tile % {_factor(product.tiles_per_matrix)}"]
 
 
 def _place_tile(product: Product) -> list[str]:
     """Set `tile_row` and `tile_column` from `tile`."""
     down, across = (axis.tiles for axis in product.c.axes)
-    if down <= _GROUP_ROWS or across == 1:
+    if (isinstance(down, int) and down <= _GROUP_ROWS) or across == 1:
         return [f"tile_row = tile % {down}", f"tile_column = tile // {down}"]
-    group = _GROUP_ROWS * across
+    group = _factor(_GROUP_ROWS * across)
     height = f"tl.minimum({down} - top, {_GROUP_ROWS})" if down % _GROUP_ROWS else _GROUP_ROWS
     return [
         f"top = tile // {group} * {_GROUP_ROWS}",
@@ -339,6 +407,10 @@ def _accumulate(product: Product) -> str:
 def _result(product: Product) -> str:
     name = product.c.dtype.name
     return "total" if name == product.accumulator else f"total.to(tl.{name})"
+
+
+def _factor(size: Size) -> str:
+    return str(size) if isinstance(size, int) else f"({size})"
 
 
 def _indent(lines: list[str]) -> list[str]:

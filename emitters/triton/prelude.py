@@ -153,3 +153,14 @@ def atomic_add_float32(pointer, x, mask):
     old = tl.load(pointer, mask=mask & (x == 0), other=0.0)
     matters = (x != 0) | (bits_of(old) == bits_of(negative_zero))
     atomic_combine(pointer, x, mask & is_tiny & matters, add, negative_zero)
+
+
+@triton.jit
+def floor_quotient(a, b):
+    """Python's `a // b` for a positive `b`. Triton's rounds towards zero."""
+    return tl.where(a % b < 0, a // b - 1, a // b)
+
+
+@triton.jit
+def floor_remainder(a, b):
+    return tl.where(a % b < 0, a % b + b, a % b)

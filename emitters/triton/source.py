@@ -47,6 +47,11 @@ def parameter_format(kind: str) -> str:
     return _SCALAR_FORMATS[kind]
 
 
+def stating_multiple(name: str, multiple: int) -> str:
+    """A line that changes nothing, and from which Triton learns what divides the variable."""
+    return f"{name} = {name} // {multiple} * {multiple}"
+
+
 def interpreter_is_chosen() -> bool:
     """Whether TRITON_INTERPRET is on, by Triton's own reading of it."""
     return os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y")

@@ -33,6 +33,9 @@ class Text:
             self._names[thing] = self._namer.fresh(hint)
         return self._names[thing]
 
+    def alias(self, thing: Hashable, name: str) -> None:
+        self._names[thing] = name
+
     def add(self, line: str) -> None:
         self.lines.append("    " * self._depth + line)
 

@@ -11,6 +11,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
+from emitters.triton.sizes import strides
 from refcomp.schedule.estimates import FUNCTION_COST, operation_cost
 from refcomp.schedule.loops import (
     Apply,
@@ -19,13 +20,16 @@ from refcomp.schedule.loops import (
     Kernel,
     Load,
     Loop,
+    Recurrence,
     Role,
     Statement,
     Store,
     statements,
     symbols,
+    walk,
 )
-from refcomp.shapes.affine import Quotient, Remainder, Size, Symbol, constant_part, terms
+from refcomp.shapes.affine import Division, Size, Symbol, constant_part, is_static, terms
+from refcomp.shapes.guesses import magnitude, typical, typical_count
 
 Nest = tuple[Symbol, ...]
 
@@ -57,10 +61,12 @@ _MOST_PADDING = 0.2
 
 @dataclass(frozen=True)
 class Tiling:
+    grid: Nest
+    extents: dict[Symbol, int]  # for a symbolic one, the number that stands in for it
     blocks: dict[Symbol, int]
     leads: dict[Symbol, int]  # padding before the start of an axis, so that blocks are aligned
     dimensions: dict[Symbol, int]  # of the axes with blocks above 1. Sibling loops may share one.
-    streamed: Nest  # the axes along which memory is read and written, the busiest first
+    streamed: Nest
     warps: int
 
     @property
@@ -68,10 +74,16 @@ class Tiling:
         return max(self.dimensions.values(), default=-1) + 1
 
     def count(self, axis: Symbol) -> int:
-        """How many blocks cover the axis."""
-        return -(-(axis.extent + self.leads.get(axis, 0)) // self.blocks[axis])
+        """How many blocks cover the axis, or the number that stands in for its extent."""
+        return -(-(self.extents[axis] + self.leads.get(axis, 0)) // self.blocks[axis])
+
+    def has_several(self, axis: Symbol) -> bool:
+        """Whether the axis may take more than one block."""
+        return self.count(axis) > 1 or (axis in self.grid and not is_static(axis.extent))
 
     def is_ragged(self, axis: Symbol) -> bool:
+        if not is_static(axis.extent):
+            return self.blocks[axis] > 1
         return axis in self.leads or axis.extent % self.blocks[axis] != 0
 
     def shape(self, axes: Collection[Symbol]) -> list[int]:
@@ -80,19 +92,25 @@ class Tiling:
         return [sizes.get(dimension, 1) for dimension in range(self.rank)] if sizes else []
 
 
-def choose_tiling(kernel: Kernel, offsets: Mapping[Buffer, int]) -> Tiling:
-    """`offsets` has where each parameter is expected to point in its buffer. It is a hint."""
-    everything = list(statements(kernel.body))
-    nests = list(_nests(kernel.grid, kernel.body))
+def choose_tiling(
+    kernel: Kernel, offsets: Mapping[Buffer, int], stand_ins: Mapping[Symbol, int]
+) -> Tiling:
+    """`offsets` has where each parameter is expected to point in its buffer, if that is known.
+
+    `stand_ins` has a number for each symbolic extent. If one block covers that of a loop, it must
+    cover the extent too.
+    """
+    everything, nests = list(statements(kernel.body)), nests_of(kernel)
     ordered = {item.axis for item in everything if isinstance(item, Loop) and item.ordered}
-    streamed = _streamed_axes(everything, max(_trips(nest) for nest in nests))
+    streamed = streamed_axes(kernel)
     innermost_first = (axis for nest in nests for axis in reversed(nest))
     axes = list(dict.fromkeys([*streamed, *innermost_first]))
     free = [axis for axis in axes if axis not in ordered]
     has_loops = nests != [kernel.grid]
-    leads = {} if has_loops else _leads(kernel, offsets)
+    extents = {axis: stand_ins.get(axis) or typical(axis.extent) for axis in axes}
+    leads = {} if has_loops or not offsets else _leads(kernel, offsets)
 
-    sizes = _Sizes(dict.fromkeys(axes, 1), nests)
+    sizes = _Sizes(dict.fromkeys(axes, 1), extents, nests)
     for axis in free:
         if axis in streamed:
             sizes.grow(axis, _LOOP_TILE, _COALESCED_RUN)
@@ -101,30 +119,32 @@ def choose_tiling(kernel: Kernel, offsets: Mapping[Buffer, int]) -> Tiling:
             sizes.grow(axis, min(_LOOP_TILE, _whole_tile(axis, everything)))
     for axis in free:
         if axis in kernel.grid:
-            programs = math.prod(-(-a.extent // sizes.blocks[a]) for a in kernel.grid)
+            programs = math.prod(-(-extents[a] // sizes.blocks[a]) for a in kernel.grid)
             spread = max(_SMALL_TILE, sizes.tile(axis) * programs // _ENOUGH_PROGRAMS)
             run = _INTERIOR_RUN if axis in leads and len(axes) > 1 else math.inf
             sizes.grow(axis, min(_INTERIOR_TILE if leads else _GRID_TILE, spread), run)
 
     if has_loops:
         # Each lane is a copy of the code, and 64 of a few libdevice functions take 16 s to build.
-        is_light = all(
-            operation_cost(x.op) < FUNCTION_COST for x in everything if isinstance(x, Apply)
-        )
+        steps = walk(step for x in everything if isinstance(x, Recurrence) for step in x.steps)
+        applied = (x for x in (*everything, *steps) if isinstance(x, Apply))
+        is_light = all(operation_cost(x.op) < FUNCTION_COST for x in applied)
         lanes = (
             _COLUMN_LANES if is_light and streamed and streamed[0] in kernel.grid else _ROW_LANES
         )
     else:
-        lanes = _INTERIOR_LANES if leads else _grid_lanes(kernel)
+        lanes = _INTERIOR_LANES if leads else vector_lanes(kernel)
     tile = max(map(sizes.tile, axes), default=1)
     warps = max(tile // lanes, min(tile // _GRID_LANES, _FEW_THREADS), _WARP_SIZE) // _WARP_SIZE
     dimensions = _dimensions([axis for axis in axes if sizes.blocks[axis] > 1], nests)
-    return Tiling(sizes.blocks, leads, dimensions, streamed, min(warps, _MOST_WARPS))
+    warps = min(warps, _MOST_WARPS)
+    return Tiling(kernel.grid, extents, sizes.blocks, leads, dimensions, streamed, warps)
 
 
 @dataclass
 class _Sizes:
     blocks: dict[Symbol, int]
+    extents: dict[Symbol, int]
     nests: list[Nest]
 
     def tile(self, axis: Symbol) -> int:
@@ -132,18 +152,23 @@ class _Sizes:
         return max(math.prod(self.blocks[a] for a in nest) for nest in self.nests if axis in nest)
 
     def grow(self, axis: Symbol, most_tile: int, most_block: float = math.inf) -> None:
-        while self.blocks[axis] < min(axis.extent, most_block) and 2 * self.tile(axis) <= most_tile:
+        extent = self.extents[axis]
+        while self.blocks[axis] < min(extent, most_block) and 2 * self.tile(axis) <= most_tile:
             doubled = 2 * self.blocks[axis]
-            is_wasteful = -axis.extent % doubled > _MOST_PADDING * axis.extent
+            is_wasteful = -extent % doubled > _MOST_PADDING * extent
             if is_wasteful and doubled > _COALESCED_RUN and self.tile(axis) >= _SMALL_TILE:
                 return
             self.blocks[axis] = doubled
 
     def take_whole(self, axis: Symbol, most_tile: int) -> bool:
-        whole = 1 << (axis.extent - 1).bit_length()
+        whole = 1 << (self.extents[axis] - 1).bit_length()
         if fits := self.tile(axis) // self.blocks[axis] * whole <= most_tile:
             self.blocks[axis] = whole
         return fits
+
+
+def nests_of(kernel: Kernel) -> list[Nest]:
+    return list(_nests(kernel.grid, kernel.body))
 
 
 def _nests(around: Nest, body: Iterable[Statement]) -> Iterator[Nest]:
@@ -156,12 +181,14 @@ def _nests(around: Nest, body: Iterable[Statement]) -> Iterator[Nest]:
 
 
 def _trips(axes: Iterable[Symbol]) -> int:
-    return math.prod(axis.extent for axis in axes)
+    return typical_count(axis.extent for axis in axes)
 
 
-def _streamed_axes(everything: Iterable[Statement], work: int) -> Nest:
+def streamed_axes(kernel: Kernel) -> Nest:
+    """The axes along which memory is read and written, the busiest first."""
+    work = max(map(_trips, nests_of(kernel)))
     traffic: Counter[Symbol] = Counter()
-    for access in everything:
+    for access in statements(kernel.body):
         if isinstance(access, Load | Store) and (axis := _fastest_axis(access.index)):
             if (elements := _trips(symbols(access.index))) * _CACHED_REUSE >= work:
                 traffic[axis] += elements * access.buffer.dtype.itemsize
@@ -169,8 +196,9 @@ def _streamed_axes(everything: Iterable[Statement], work: int) -> Nest:
 
 
 def _fastest_axis(index: Size) -> Symbol | None:
-    atom, _ = min(terms(index), key=lambda term: abs(term[1]), default=(None, 0))
-    if isinstance(atom, Quotient | Remainder):
+    steps = {moving[0]: stride for moving, stride in strides(index).items() if len(moving) == 1}
+    atom = min(steps, key=lambda atom: magnitude(steps[atom]), default=None)
+    if isinstance(atom, Division):
         return _fastest_axis(atom.dividend)
     return atom if isinstance(atom, Symbol) else None
 
@@ -178,17 +206,18 @@ def _fastest_axis(index: Size) -> Symbol | None:
 def _leads(kernel: Kernel, offsets: Mapping[Buffer, int]) -> dict[Symbol, int]:
     """For a store to the interior of an array: how far into a cache line each row starts."""
     store = kernel.body[-1]
-    if not isinstance(store, Store) or not kernel.grid or kernel.grid[-1].extent < _INTERIOR_RUN:
+    length = typical(kernel.grid[-1].extent) if kernel.grid else 0
+    if not isinstance(store, Store) or length < _INTERIOR_RUN:
         return {}
     axis, size = kernel.grid[-1], store.buffer.dtype.itemsize
-    strides = dict(terms(store.index))
-    if strides.pop(axis, 0) != 1 or any(each * size % _LINE_BYTES for each in strides.values()):
+    steps = dict(terms(store.index))
+    if steps.pop(axis, 0) != 1 or any(each * size % _LINE_BYTES for each in steps.values()):
         return {}
     start = (offsets[store.buffer] + constant_part(store.index)) * size % _LINE_BYTES
     return {axis: start // size} if start % _VECTOR_BYTES else {}
 
 
-def _grid_lanes(kernel: Kernel) -> int:
+def vector_lanes(kernel: Kernel) -> int:
     widest = max(
         buffer.dtype.itemsize for buffer in kernel.parameters if buffer.role is not Role.SCALAR
     )

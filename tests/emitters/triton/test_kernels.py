@@ -141,7 +141,7 @@ def test_kernel_gives_numpys_bits(machine, kind):
 @pytest.mark.parametrize("kind", KINDS)
 def test_kernel_builds_without_a_gpu(kind):
     pytest.importorskip("triton")
-    kernels = [kernel for kernel, _ in grids(*KINDS[kind])]
+    kernels = [grid.kernel for grid in grids(*KINDS[kind])]
     assert all(binary.cubin.startswith(b"\x7fELF") for binary in compiler.build_all(kernels, 90))
 
 
@@ -180,7 +180,7 @@ def test_offsets_are_wide_only_beyond_32_bits():
     assert "int64" not in source(lambda x: x + 1, huge(2**30))
     assert "int64" in source(lambda x: x + 1, huge(2**31 + 5))
     for program in ((lambda x: x + 1, huge(2**31 + 5)), (lambda x: x.argmax(1), huge(520, 2**22))):
-        assert compiler.build_all([kernel for kernel, _ in grids(*program)], 90)
+        assert compiler.build_all([grid.kernel for grid in grids(*program)], 90)
 
 
 def test_only_a_kernel_that_overwrites_what_it_loads_has_a_barrier():

@@ -4,7 +4,7 @@ import pytest
 
 from emitters.triton import matmul
 from emitters.triton.compiler import build_all
-from emitters.triton.matmul import matmul_kernel
+from emitters.triton.matmul import Problem, matmul_kernel
 
 pytest.importorskip("triton")
 
@@ -28,23 +28,21 @@ def padded(shape, dtype):
     return np.empty((shape[0] + 3, shape[1] + 8), dtype)[: shape[0], : shape[1]]
 
 
-def describe(a, b, c, **options):
+def describe(a, b, c, aligned=True, allow_tf32=False, interpreted=False):
     """The kernel for c = a @ b, with the arrays' strides."""
     a, b = (np.broadcast_to(x, (*c.shape[:-2], *x.shape[-2:])) for x in (a, b))
     strides = [tuple(stride // x.itemsize for stride in x.strides) for x in (a, b, c)]
-    return matmul_kernel(
-        "product",
+    problem = Problem(
         m=c.shape[-2],
         n=c.shape[-1],
         k=a.shape[-1],
         batch=tuple(zip(c.shape[:-2], *strides)),
-        a_strides=strides[0][-2:],
-        b_strides=strides[1][-2:],
-        c_strides=strides[2][-2:],
+        strides=tuple(each[-2:] for each in strides),
         dtype=a.dtype,
         result_dtype=c.dtype,
-        **{"aligned": True, "allow_tf32": False, "interpreted": False, **options},
+        allow_tf32=allow_tf32,
     )
+    return matmul_kernel(problem, "product", aligned, interpreted)[:2]
 
 
 def multiply(machine, a, b, c, **options):

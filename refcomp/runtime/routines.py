@@ -1,0 +1,53 @@
+"""What a back end gives the executor: a routine for each launch and product."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
+from refcomp.ir.types import INT64
+from refcomp.schedule.loops import Buffer, Role
+from refcomp.schedule.program import Launch, Product, Program, Swap, all_steps
+from refcomp.shapes.affine import Size, variables
+
+# In bytes: the widest load that a GPU has.
+ALIGNMENT = 16
+
+# Queues a step, given an address for each of its `operands`, or the number itself for a scalar.
+Routine: TypeAlias = Callable[..., None]
+
+# Gives a routine for each of `routine_steps`. Its argument says whether the first element of every
+# input is aligned. That of a buffer outside `callers_memory` always is.
+Loader: TypeAlias = Callable[[bool], Sequence[Routine]]
+
+
+def routine_steps(program: Program) -> list[Launch | Product]:
+    """The launches and products in the order of the program's text, and then the homecomings."""
+    steps = [step for step in all_steps(program.steps) if isinstance(step, Launch | Product)]
+    return [*steps, *(homecoming.copy for homecoming in program.homecomings)]
+
+
+def operands(step: Launch | Product) -> tuple[tuple[Buffer, Size], ...]:
+    """What the step's routine is called with: buffers, each with an offset in elements.
+
+    A product has a, b and c, and then a scalar for each variable in their shapes and strides.
+    """
+    if isinstance(step, Launch):
+        return step.arguments
+    places = step.a, step.b, step.c
+    used = variables(*(size for x in places for size in (*x.layout.shape, *x.layout.strides)))
+    in_order = sorted(used, key=lambda variable: variable.serial)
+    return (
+        *((place.buffer, place.layout.offset) for place in places),
+        *((Buffer(each.name, INT64, 1, Role.SCALAR, variable=each), 0) for each in in_order),
+    )
+
+
+def callers_memory(program: Program) -> set[Buffer]:
+    """The buffers that may point to an input's memory, which swaps hand on."""
+    given = [place.buffer for place in program.inputs] + [x.home for x in program.homecomings]
+    found = {buffer for buffer in given if buffer.role is Role.INPUT}
+    pairs = [{step.a, step.b} for step in all_steps(program.steps) if isinstance(step, Swap)]
+    while joining := [pair for pair in pairs if len(pair & found) == 1]:
+        found.update(*joining)
+    return found
