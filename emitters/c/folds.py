@@ -7,15 +7,15 @@ import numpy as np
 from emitters.c.code import Code
 from emitters.c.sizes import most_turns
 from emitters.c.spelling import CNamer, Spelling, literal
+from refcomp.ir import ops
 from refcomp.ir.ops.reductions import identity
 from refcomp.ir.types import BOOL, INT32, INT64, DType, short_name
-from refcomp.schedule.loops import ArgFold, Fold
+from refcomp.schedule.loops import Apply, ArgFold, Expr, Fold
 
 # A loop is cut into blocks of this many turns, each with an accumulator of its own. The CPU then
 # overlaps neighbouring blocks, and a sum gets the shape of NumPy's pairwise one.
 BLOCK_TURNS = 16
-
-_DECIDED_BY: dict[np.ufunc, bool] = {np.bitwise_or: True, np.bitwise_and: False}
+PLAIN_TURNS = BLOCK_TURNS**2  # a longer sum also gathers what adding up its blocks rounds away
 
 
 class Accumulator:
@@ -30,7 +30,7 @@ class Accumulator:
         self.dtype = fold.operand.dtype
         self.start = spelling.splat(literal(identity(fold.combine, self.dtype)), self.dtype)
         self.total = self.current = self.declare("total", self.start)
-        is_long_sum = fold.combine is np.add and self.dtype.kind == "f" and turns > BLOCK_TURNS**2
+        is_long_sum = fold.combine is np.add and self.dtype.kind == "f" and turns > PLAIN_TURNS
         self.lost = self.declare("lost", self.start) if is_long_sum else None
 
     def declare(self, hint: str, value: str) -> str:
@@ -49,31 +49,39 @@ class Accumulator:
 
     def end_block(self) -> None:
         part, total, self.current = self.current, self.total, self.total
-        if self.lost:  # gather what each addition rounds away
+        if self.lost:
             self.code.line(f"{self.lost} += {total} - ({total} + {part}) + {part};")
         self.take(part, "")
 
+    def end_only_block(self) -> None:
+        """In place of `end_block`, where there turns out to be no other block."""
+        if self.current != self.total:
+            self.code.line(f"{self.total} = {self.current};")
+
     def is_settled(self, across_lanes: bool) -> str | None:
         """For `any` and `all`: the condition under which no further value can change the result."""
-        if self.fold.dtype != BOOL or self.fold.combine not in _DECIDED_BY:
+        combine, spelling = self.fold.combine, self.spelling
+        if combine not in (np.bitwise_or, np.bitwise_and) or not _is_truth(self.fold.operand):
             return None
-        spelling, by_true = self.spelling, _DECIDED_BY[self.fold.combine]
+        decided, undecided = (np.not_equal, np.equal)[:: 1 if combine is np.bitwise_or else -1]
+        zero = spelling.splat("0", self.dtype)
         if not spelling.lanes:
-            return self.total if by_true else f"!{self.total}"
-        bits = f"i{spelling.mask_bits}"
-        if across_lanes:
-            return spelling.call("any", bits, self.total if by_true else f"~{self.total}")
-        return "!" + spelling.call("any", bits, f"~{self.total}" if by_true else self.total)
+            return spelling.ufunc(decided, self.dtype, self.total, zero)
+        mask = spelling.ufunc(decided if across_lanes else undecided, self.dtype, self.total, zero)
+        return "!" * (not across_lanes) + spelling.call("any", f"i{spelling.mask_bits}", mask)
 
-    def result(self, across_lanes: bool) -> str:
-        spelling, total = self.spelling, self.total
+    def add_lost(self) -> None:
+        spelling = self.spelling
         if self.lost:  # an infinite total has lost NaN
             is_number = spelling.ufunc(
                 np.equal, self.dtype, f"{self.lost} - {self.lost}", self.start
             )
             self.code.line(
-                f"{total} += {spelling.select(self.dtype, is_number, self.lost, self.start)};"
+                f"{self.total} += {spelling.select(self.dtype, is_number, self.lost, self.start)};"
             )
+
+    def result(self, across_lanes: bool) -> str:
+        spelling, total = self.spelling, self.total
         if not across_lanes:
             return total
         for distance in _halvings(spelling.count):
@@ -141,6 +149,12 @@ def accumulator(
 ) -> Accumulator:
     cls = PositionAccumulator if isinstance(fold, ArgFold) else Accumulator
     return cls(fold, spelling, code, namer, turns)
+
+
+def _is_truth(expr: Expr) -> bool:
+    """Bools are reduced as integers."""
+    is_cast = isinstance(expr, Apply) and isinstance(expr.op, ops.Cast)
+    return is_cast and expr.inputs[0].dtype == BOOL
 
 
 def _halvings(count: int) -> list[int]:

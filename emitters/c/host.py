@@ -95,8 +95,7 @@ class _HostWriter(StepWriter):
             element = stored_type(each.home.dtype)
             code.line(f"{element} *const {names[each.home]} = {names[each.buffer]};")
         if interface.has_loops(program):
-            code.line("i64 fuel = RC_FUEL;")
-            code.line("rc_watch watch = {runtime, given->callback, 0};")
+            code.line("i64 fuel = RC_FUEL, deadline = 0;")
         code.line("int status = 0;")
 
     def _hand_back(self) -> None:

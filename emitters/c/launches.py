@@ -20,7 +20,7 @@ from refcomp.shapes.affine import Affine, Atom, Size, bounds, product, substitut
 _PARALLEL_COST, _CHUNK_COST = 200_000, 30_000
 THRESHOLDS = f"enum {{ RC_PARALLEL_COST = {_PARALLEL_COST}, RC_CHUNK_COST = {_CHUNK_COST} }};"
 
-_RESERVED = "given runtime detail callback caller scratch status done arguments fuel watch"
+_RESERVED = "given runtime detail callback caller scratch status done arguments fuel deadline"
 
 
 def has_no_loop(kernel: Kernel) -> bool:

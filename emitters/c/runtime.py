@@ -1,4 +1,4 @@
-"""Builds and loads native/: the thread pool, scratch memory and matrix products."""
+"""Builds and loads native/: the thread pool, scratch memory, matrix products and signals."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from refcomp.runtime import cache
 _NATIVE = Path(__file__).with_name("native")
 
 # Built as one unit, in which each file uses those before it.
-_SOURCES = ("pool.c", "scratch.c", "blas.c", "matmul.c", "exports.c")
+_SOURCES = ("pool.c", "scratch.c", "blas.c", "matmul.c", "signals.c", "exports.c")
 
 # Workers run the library's code for as long as the process lives, so it is never unloaded.
 _libraries: list[object] = []
@@ -70,7 +70,7 @@ def _start() -> tuple[cache.Entry, int]:
     start = toolchain.load(entry, "rc_start")
     _libraries.append(start)
     runtime = array("Q", [0])
-    start(struct.pack("qP", threads, runtime.buffer_info()[0]))
+    start(struct.pack("qPP", threads, threading.main_thread().ident, runtime.buffer_info()[0]))
     return entry, runtime[0]
 
 

@@ -1,5 +1,5 @@
 /* What host programs with run-time sizes and loops are written with. The macros use the locals
-   `runtime`, `status`, `fuel` and `watch`, and the label `done`. */
+   `given`, `runtime`, `status`, `fuel` and `deadline`, and the label `done`. */
 #pragma once
 #include "kernel.h"
 #include "runtime.h"
@@ -27,46 +27,27 @@ enum { RC_OUT_OF_MEMORY = -1, RC_PYTHON_RAISED = -2 };
     } while (0)
 
 /* Room for `bytes` in a buffer that has `room`. It doubles, unless memory is too short for that. */
-#define RC_RESERVE(buffer, room, bytes)                               \
-    do {                                                              \
-        const i64 rc_bytes = (bytes);                                 \
-        if (RC_UNLIKELY(rc_bytes > room)) {                           \
-            runtime->release(buffer);                                 \
+#define RC_RESERVE(buffer, room, bytes)                                    \
+    do {                                                                   \
+        const i64 rc_bytes = (bytes);                                      \
+        if (RC_UNLIKELY(rc_bytes > room)) {                                \
+            runtime->release(buffer);                                      \
             buffer = runtime->allocate(room = rc_max(rc_bytes, 2 * room)); \
-            if (!buffer) buffer = runtime->allocate(room = rc_bytes); \
-            if (!buffer) RC_FAIL(RC_OUT_OF_MEMORY);                   \
-        }                                                             \
+            if (!buffer) buffer = runtime->allocate(room = rc_bytes);      \
+            if (!buffer) RC_FAIL(RC_OUT_OF_MEMORY);                        \
+        }                                                                  \
     } while (0)
-
-/* Takes the GIL and runs Python's signal handlers. With a `caller`, it also allocates that call's
-   output number `output`, and gives the array object. It gives NULL if Python raised. */
-typedef void *(*rc_callback)(void *caller, i64 output);
 
 /* A loop counts down estimated instructions. So many take 0.3 ms, or 30 if all miss the cache,
    against 25 ns to read the clock. */
 #define RC_FUEL 1000000
-/* Soon enough for a person. Taking the GIL can mean waiting 5 ms for another thread. */
-#define RC_POLL_NANOSECONDS 50000000
 
-typedef struct {
-    const rc_runtime *runtime;
-    rc_callback callback;
-    i64 deadline; /* 0 until the clock is first read, which a short call never does */
-} rc_watch;
-
-static __attribute__((noinline, cold, unused)) int rc_is_interrupted(rc_watch *watch) {
-    if (watch->runtime->nanoseconds() < watch->deadline) return 0;
-    if (watch->deadline && !watch->callback(0, 0)) return 1;
-    watch->deadline = watch->runtime->nanoseconds() + RC_POLL_NANOSECONDS;
-    return 0;
-}
-
-#define RC_POLL(work)                                                 \
-    do {                                                              \
-        if (RC_UNLIKELY((fuel -= (work)) < 0)) {                      \
-            fuel = RC_FUEL;                                           \
-            if (rc_is_interrupted(&watch)) RC_FAIL(RC_PYTHON_RAISED); \
-        }                                                             \
+#define RC_POLL(work)                                                                           \
+    do {                                                                                        \
+        if (RC_UNLIKELY((fuel -= (work)) < 0)) {                                                \
+            fuel = RC_FUEL;                                                                     \
+            if (runtime->is_interrupted(given->callback, &deadline)) RC_FAIL(RC_PYTHON_RAISED); \
+        }                                                                                       \
     } while (0)
 
 /* Where a chunk of at most `turns` ends, given that first < stop. */

@@ -4,6 +4,10 @@
 
 typedef void (*rc_task)(const void *context, i64 begin, i64 end);
 
+/* Takes the GIL and runs Python's signal handlers. With a `caller`, it also allocates that call's
+   output number `output`, and gives the array object. It gives NULL if Python raised. */
+typedef void *(*rc_callback)(void *caller, i64 output);
+
 /* Strides count elements. One of them is 1, and the other is a valid BLAS leading dimension.
    The stride along an extent of 1 is ignored. */
 typedef struct {
@@ -26,6 +30,6 @@ typedef struct rc_runtime {
     void (*matmul)(int itemsize, i64 m, i64 n, i64 k, rc_matrix a, rc_matrix b, void *c,
                    i64 c_row_stride, int batch_rank, const i64 *batch);
 
-    /* A clock that never goes back. */
-    i64 (*nanoseconds)(void);
+    /* Whether a signal handler raised. `deadline` says when to ask Python next, and starts at 0. */
+    int (*is_interrupted)(rc_callback callback, i64 *deadline);
 } rc_runtime;

@@ -4,12 +4,13 @@
 
 #include "runtime.h"
 
-static const rc_runtime runtime = {parallel, allocate, release, matmul, nanoseconds};
+static const rc_runtime runtime = {parallel, allocate, release, matmul, is_interrupted};
 
 int rc_start(const char *packed) {
-    struct { i64 threads; const rc_runtime **address; } arguments;
+    struct { i64 threads; pthread_t main_thread; const rc_runtime **address; } arguments;
     memcpy(&arguments, packed, sizeof arguments);
     thread_count = arguments.threads;
+    main_thread = arguments.main_thread;
     *arguments.address = &runtime;
     return 0;
 }
