@@ -73,13 +73,18 @@ class _InterpretedLauncher:
         builder = interpreter.interpreter_builder
         with _running, _interpreting():
             values = [
-                tl.tensor(interpreter.TensorHandle(np.array([value], code), kind), kind)
+                tl.tensor(interpreter.TensorHandle(_cell(value, code, kind), kind), kind)
                 for value, (code, kind) in zip(arguments, self._types, strict=True)
             ]
             builder.set_grid_dim(programs, 1, 1)
             for program in range(programs):
                 builder.set_grid_idx(program, 0, 0)
                 self._function(*values)
+
+
+def _cell(value: float, code: str, kind: Any) -> Any:
+    cell = np.array([value], code)
+    return cell.view(np.uint64) if kind.is_ptr() else cell
 
 
 @functools.cache

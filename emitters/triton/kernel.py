@@ -66,14 +66,14 @@ class Promises:
     aligned: frozenset[int]  # the positions of the pointers that are divisible by 16
     may_be_wide: bool = False  # whether an index with symbolic sizes may need 64 bits
     multiples: Mapping[Size, int] = field(default_factory=dict)  # what divides a symbolic size
+    ranges: Mapping[Size, tuple[int, int]] = field(default_factory=dict)  # and what it lies between
 
 
 def write_kernel(
     kernel: Kernel, name: str, tiling: Tiling, promises: Promises, overwrites: Collection[Buffer]
 ) -> Grid:
     """`overwrites` has the parameters that point into memory which the kernel also loads."""
-    is_wide = promises.may_be_wide if is_symbolic(kernel) else needs_wide_indices(kernel, tiling)
-    writer, aligned = _Writer(kernel, tiling, is_wide, overwrites), promises.aligned
+    writer, aligned = _Writer(kernel, tiling, promises, overwrites), promises.aligned
     text, sizes = writer.text, writer.sizes
     text.name(kernel, name)
     parameters = [text.name(buffer, buffer.name) for buffer in kernel.parameters]
@@ -90,11 +90,14 @@ def write_kernel(
         (scalars.scalar_type if buffer.role is Role.SCALAR else scalars.pointer_type)(buffer.dtype)
         for buffer in kernel.parameters
     )
-    signature += ("i64" if is_wide else "i32",) * len(sizes)
+    signature += ("i64" if writer.is_wide else "i32",) * len(sizes)
     heading = ["@triton.jit", f"def {name}({', '.join([*parameters, *sizes.values()])}):"]
     names: dict[Any, str] = {p.variable: each for p, each in zip(kernel.parameters, parameters)}
     for size, parameter in sizes.items():
         heading.append(f"    # {parameter} is {as_python(size, names.__getitem__)}")
+        if size in promises.ranges:
+            low, high = promises.ranges[size]
+            heading.append(f"    {parameter} = tl.minimum(tl.maximum({parameter}, {low}), {high})")
         if multiple := promises.multiples.get(size):
             heading.append(f"    {stating_multiple(parameter, multiple)}")
     helpers = [line for scan in writer.recurrences for line in (*scan.definition(), "", "")]
@@ -121,10 +124,13 @@ def _blocks(axis: Symbol, tiling: Tiling) -> Size:
 
 class _Writer:
     def __init__(
-        self, kernel: Kernel, tiling: Tiling, is_wide: bool, overwrites: Collection[Buffer]
+        self, kernel: Kernel, tiling: Tiling, promises: Promises, overwrites: Collection[Buffer]
     ) -> None:
         self.tiling, self.text = tiling, Text()
-        self._indexing = Indexing(tiling, self.text, is_wide)
+        self.is_wide = (
+            promises.may_be_wide if is_symbolic(kernel) else needs_wide_indices(kernel, tiling)
+        )
+        self._indexing, self._ranges = Indexing(tiling, self.text, self.is_wide), promises.ranges
         self.sizes = self._indexing.sizes
         self.recurrences: list[RecurrenceScan] = []
         self._latest: dict[Hashable, RecurrenceScan] = {}  # for each `_shared_work`
@@ -186,7 +192,10 @@ class _Writer:
         for combiner in [*reductions, *scans]:
             combiner.start()
         self._start_recurrences(loop)
-        heading = f"for {self._indexing.block_name(axis)} in range({self._indexing.count(axis)}):"
+        # Turns beyond the end of the axis are masked, and so change nothing.
+        is_bounded = extent_of(axis) in self._ranges and self.tiling.is_ragged(axis)
+        turns = self.tiling.count(axis) if is_bounded else self._indexing.count(axis)
+        heading = f"for {self._indexing.block_name(axis)} in range({turns}):"
         with self._scope(heading) if self.tiling.has_several(axis) else contextlib.nullcontext():
             if axis not in self._known:
                 self._known.add(axis)

@@ -7,6 +7,7 @@ loop that number is an upper bound, so a row that fits in registers is read once
 from __future__ import annotations
 
 import bisect
+import itertools
 from collections.abc import Collection
 from typing import NamedTuple
 
@@ -36,16 +37,24 @@ def _rounding_up(*limits: int) -> _Buckets:
     return _Buckets(limits, (*limits, _LONG))
 
 
-_POWERS = tuple(2**k for k in range(2, 15))
+_POWERS = (4, 8, 16, 32, 64, 128)
+# Four to each doubling, so that most lanes are known to need no mask. On an H100, softmax over rows
+# of 8401 takes 1.7 times as long as a static kernel with one, 1.5 with two, below 1.1 with four.
+_LONG_ROWS = tuple(eighths << k for k in range(5, 14) for eighths in (5, 6, 7, 8))
+_RANGES = {high: (low, high) for low, high in itertools.pairwise((_POWERS[-1], *_LONG_ROWS))}
+# A loop of so few turns is given the most that it may take, so that it can be unrolled.
+_FEW_TURNS = 16
+
 # Each pair is for small work, and for large. The blocks of a middling axis of the grid are kept
 # short, so that little of the last one is padding.
-_FOR_A_LOOP = _rounding_up(16, 256, 4096), _rounding_up(*_POWERS)
-_FOR_THE_GRID = (_Buckets((16,), (16, 256)), _Buckets((*_POWERS[:6], 4096), (*_POWERS[:7], _LONG)))
+_FOR_A_LOOP = _rounding_up(16, 256, 4096), _rounding_up(*_POWERS, *_LONG_ROWS)
+_FOR_THE_GRID = (_Buckets((16,), (16, 256)), _Buckets((*_POWERS, 4096), (*_POWERS, 256, _LONG)))
 _FOR_THE_OUTERMOST = _Buckets((), (_SMALL_WORK,)), _rounding_up()
 
 
 class _Variant(NamedTuple):
     extents: Numbers
+    is_large: bool
     has_vectors: bool
     is_wide: bool
 
@@ -53,7 +62,7 @@ class _Variant(NamedTuple):
 class KernelFamily:
     def __init__(self, kernel: Kernel, name: str, overwrites: Collection[Buffer]) -> None:
         self._kernel, self._name, self._overwrites = kernel, name, overwrites
-        self._lanes = vector_lanes(kernel)
+        self._lanes, self.passed = vector_lanes(kernel), len(kernel.parameters)
         self.variables = {p.variable: k for k, p in enumerate(kernel.parameters) if p.variable}
         nests, streamed = nests_of(kernel), streamed_axes(kernel)
         axes = dict.fromkeys(axis for nest in nests for axis in nest)
@@ -85,14 +94,21 @@ class KernelFamily:
         extents = [x.extents[bisect.bisect_left(x.limits, n)] for x, n in zip(chosen, measures[1:])]
         multiples = measures[first : first + len(self._multiples)]
         has_vectors = is_large and is_aligned and not any(n % self._lanes for n in multiples)
-        return _Variant(tuple(extents), has_vectors, max(measures[1:], default=0) >= _NARROW_REACH)
+        return _Variant(
+            tuple(extents), is_large, has_vectors, max(measures[1:], default=0) >= _NARROW_REACH
+        )
 
     def write(self, variant: _Variant) -> Grid:
         tiling = choose_tiling(self._kernel, {}, dict(zip(self._buckets, variant.extents)))
-        promises = Promises(frozenset(), variant.is_wide)
-        if variant.has_vectors:
-            multiples = dict.fromkeys(self._multiples, self._lanes)
-            promises = Promises(self.vector_pointers, variant.is_wide, multiples)
+        aligned = self.vector_pointers if variant.has_vectors else frozenset()
+        multiples = dict.fromkeys(self._multiples if variant.has_vectors else (), self._lanes)
+        ranges = {
+            extent_of(axis): _RANGES[extent]
+            for axis, extent in zip(self._buckets, variant.extents)
+            if variant.is_large and extent in _RANGES and axis not in self._kernel.grid
+            if tiling.count(axis) <= _FEW_TURNS
+        }
+        promises = Promises(aligned, variant.is_wide, multiples, ranges)
         return write_kernel(self._kernel, self._name, tiling, promises, self._overwrites)
 
 

@@ -15,6 +15,7 @@ _LEAST_SIZE = 64
 
 class MatmulFamily:
     vector_pointers = frozenset(range(3))
+    passed = 3
 
     def __init__(
         self, problem: Problem, name: str, variables: dict[Variable, int], interpreted: bool

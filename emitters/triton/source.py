@@ -41,7 +41,7 @@ class KernelSource:
 
 def parameter_format(kind: str) -> str:
     if kind.startswith("*"):
-        return "Q"
+        return "q"  # an empty array is at address 0, and a reversed view of it starts below that
     if kind not in _SCALAR_FORMATS:
         raise ValueError(f"A scalar parameter cannot be {kind}; pass a wider type and convert it")
     return _SCALAR_FORMATS[kind]

@@ -8,7 +8,7 @@ and of indices.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from emitters.triton.machines import Launcher
@@ -32,6 +32,7 @@ class Grid(NamedTuple):
 class Family(Hashable, Protocol):
     variables: dict[Variable, int]  # the position of each among the step's operands
     vector_pointers: frozenset[int]  # the positions of the pointers whose alignment counts
+    passed: int  # how many of the operands, from the first, the kernel takes
     measures: tuple[Size, ...]
 
     def choose(self, measures: Numbers, is_aligned: bool) -> Hashable:
@@ -47,32 +48,30 @@ def typical_variant(family: Family) -> Grid:
 
 def dispatcher(family: Family, load: Callable[[KernelSource], Launcher]) -> Routine:
     measure = _evaluator(family, family.measures)
-    positions, pointers = tuple(family.variables.values()), tuple(family.vector_pointers)
 
     @functools.cache
-    def build(variant: Hashable) -> tuple[Launcher, int, Callable[..., Numbers]]:
+    def build(variant: Hashable) -> tuple[Launcher, Callable[..., Numbers]]:
         kernel, programs, sizes = family.write(variant)
-        return (
-            load(kernel),
-            len(kernel.signature) - len(sizes),
-            _evaluator(family, (programs, *sizes)),
-        )
+        return load(kernel), _evaluator(family, (programs, *sizes))
 
     @functools.lru_cache(_REMEMBERED)
-    def pick(is_aligned: bool, *values: int) -> tuple[Launcher, int, int, list[int]]:
-        launcher, passed, evaluate = build(family.choose(measure(*values), is_aligned))
+    def pick(is_aligned: bool, *values: int) -> tuple[Launcher, int, list[int]]:
+        launcher, evaluate = build(family.choose(measure(*values), is_aligned))
         programs, *sizes = evaluate(*values)
-        return launcher, passed, programs, sizes
+        return launcher, programs, sizes
 
-    def launch(*arguments: Any) -> None:
-        low_bits = 0
-        for position in pointers:
-            low_bits |= arguments[position]
-        values = map(arguments.__getitem__, positions)
-        launcher, passed, programs, sizes = pick(not low_bits % ALIGNMENT, *values)
-        launcher(programs, *arguments[:passed], *sizes)
-
-    return launch
+    # Written out, since looping over the operands would add a microsecond to every launch.
+    operands = range(max(family.passed, 1 + max(family.variables.values())))
+    low_bits = " | ".join(["0", *(f"v{k}" for k in family.vector_pointers)])
+    text = f"""
+def launch({_listed(operands)}):
+    is_aligned = not ({low_bits}) % {ALIGNMENT}
+    launcher, programs, sizes = pick(is_aligned, {_listed(family.variables.values())})
+    launcher(programs, {_listed(operands[: family.passed])}, *sizes)
+"""
+    namespace: dict[str, Callable[..., Any]] = {"pick": pick}
+    exec(text, namespace)
+    return namespace["launch"]
 
 
 def _evaluator(family: Family, sizes: Sequence[Size]) -> Callable[..., Numbers]:
@@ -81,3 +80,7 @@ def _evaluator(family: Family, sizes: Sequence[Size]) -> Callable[..., Numbers]:
     results = "".join(f"{as_python(size, names.__getitem__)}, " for size in sizes)
     function: Callable[..., Numbers] = eval(f"lambda {', '.join(names.values())}: ({results})", {})
     return function
+
+
+def _listed(positions: Iterable[int]) -> str:
+    return ", ".join(f"v{k}" for k in positions)
