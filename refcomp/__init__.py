@@ -1,10 +1,11 @@
 """refcomp compiles NumPy code as it is, to C for the CPU and to Triton for the GPU."""
 
+from refcomp.control_flow import associative_scan, check, cond, fori_loop, scan, while_loop
 from refcomp.errors import RefcompError
 from refcomp.ir.graph import Graph
 from refcomp.runtime.compiled import compile, trace
 from refcomp.runtime.devices import DeviceArray, synchronize, to_device, to_numpy
-from refcomp.runtime.trees import register_pytree
+from refcomp.trees import register_pytree
 
 __version__ = "0.1.0"
 
@@ -12,7 +13,13 @@ __all__ = [
     "DeviceArray",
     "Graph",
     "RefcompError",
+    "associative_scan",
+    "check",
     "compile",
+    "cond",
+    "fori_loop",
+    "scan",
+    "while_loop",
     "register_pytree",
     "synchronize",
     "to_device",

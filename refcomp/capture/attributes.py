@@ -195,6 +195,7 @@ def set_attribute(tracer: Tracer, owner: Any, name: str, value: Any, raw: bool =
         owner._fields[name] = value
     elif owner._fields.pop(name, MISSING) is MISSING:
         raise AttributeError(name)
+    tracer.containers.require_unchanged(owner._fields)
 
 
 def _require_same(tracer: Tracer, owner: Any, name: str, value: Any) -> None:

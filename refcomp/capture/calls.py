@@ -25,7 +25,7 @@ from refcomp.capture.scopes import OuterScope, Scope
 from refcomp.capture.statements import Closure, Frame
 from refcomp.capture.syntax import find_definition
 from refcomp.errors import RefcompError
-from refcomp.numpy_api import dispatch, python_scalars
+from refcomp.numpy_api import dispatch, messages, python_scalars
 from refcomp.numpy_api.traced import Traced, concrete
 
 if TYPE_CHECKING:
@@ -123,7 +123,7 @@ def _call_fixed(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> An
         tracer.containers.require_unchanged(*args[:1], None)
         return result
     if getattr(function, "__module__", "") == "math":
-        return _call_math(function, args, kwargs)
+        return _call_math(tracer, function, args, kwargs)
     if isinstance(function, type):
         return _construct(tracer, function, args, kwargs)
     raise _cannot_call(function)
@@ -152,7 +152,7 @@ def _refuse_random(function: Any) -> None:
         )
 
 
-def _call_math(function: Any, args: Args, kwargs: Kwargs) -> Any:
+def _call_math(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
     if function in (math.prod, math.fsum) and args:
         args = (list(args[0]),)
         if function is math.prod:
@@ -161,12 +161,13 @@ def _call_math(function: Any, args: Args, kwargs: Kwargs) -> Any:
         given = functools.partial(function, **concrete(kwargs)) if kwargs else function
         return dispatch.on_host(given, *args)
     if any(isinstance(x, Traced) and not x.is_known() for x in args):
-        return python_scalars.call_math(function, *args)
+        return python_scalars.call_math(tracer.recorder, function, *args)
     return function(*concrete(args), **concrete(kwargs))
 
 
 def _construct(tracer: Tracer, cls: type, args: Args, kwargs: Kwargs) -> Any:
     if issubclass(cls, BaseException):
+        args = tuple(messages.mark(x, lambda number: number) or x for x in args)
         return cls(*concrete(args), **concrete(kwargs))
     if issubclass(cls, enum.Enum):
         return tracer.attribute(tracer.handle(cls), cls(*concrete(args)).name)

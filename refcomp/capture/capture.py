@@ -10,19 +10,23 @@ from typing import Any
 
 import numpy as np
 
+from refcomp.capture.branches import Unreachable
 from refcomp.capture.intrinsics import floating_point_errors, ignores_float_errors
-from refcomp.capture.objects import refuse_if_ours
 from refcomp.capture.outside import Input
 from refcomp.capture.overlap import SharingTest, spanning
 from refcomp.capture.results import Results
 from refcomp.capture.sources import ARGS, KWARGS, Guard, Source, listed
+from refcomp.capture.strategy import Retrace, Strategy
 from refcomp.capture.tracer import Tracer, too_deep
 from refcomp.errors import Location, RefcompError
-from refcomp.ir import ops
-from refcomp.ir.graph import Graph, Value
-from refcomp.ir.types import Kind
+from refcomp.ir.graph import Graph, Value, sizes_in
+from refcomp.ir.layout import Layout
+from refcomp.ir.types import INT64, Kind, Type
+from refcomp.numpy_api.recorder import TooLong
 from refcomp.passes.functionalize import SharedMemory
+from refcomp.shapes.affine import variables
 
+_MAX_TRACES = 500  # a loop can take two
 # NumPy keeps its error modes in one immutable object, whose identity is quick to test.
 _ERROR_MODES = getattr(np._core.umath, "_extobj_contextvar", None)  # type: ignore[attr-defined]
 
@@ -34,6 +38,7 @@ class Capture:
     sources: dict[Value, Source]  # for each input, and for each base in `shared`
     guards: tuple[Guard, ...]
     result: Any  # a source built on `results.OUTPUTS`, or a constant
+    seen: dict[str, int]  # the sizes and ints that it read, for the history
 
 
 def definition_line(function: Any) -> Location:
@@ -49,11 +54,41 @@ def definition_line(function: Any) -> Location:
 
 
 def capture(
-    function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], seen_ints: dict[str, int | None]
+    function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], strategy: Strategy
 ) -> Capture:
-    """`seen_ints` is kept between the captures of one function, to tell which ints vary."""
-    location = definition_line(function)
-    tracer = Tracer(location, seen_ints)
+    """What cannot be traced with symbols is traced with numbers, and then with loops unrolled."""
+    location, refusals = definition_line(function), list[RefcompError]()
+    for _ in range(_MAX_TRACES):
+        tracer = Tracer(location, strategy)
+        try:
+            captured = _attempt(tracer, function, args, kwargs)
+            if not tracer.outside.symbols.learn():
+                return captured
+        except Retrace:
+            pass
+        except TooLong as error:
+            # The reason why a loop had to be unrolled says more than that it was too long.
+            raise [*refusals, *strategy.unrolled.values(), error][0] from None
+        except RefcompError as error:
+            refusals.append(error)
+            if tracer.outside.symbols.sources and strategy.dynamic is not False:
+                strategy.specialise()
+            elif tracer.has_optional_loops and not strategy.unrolls_all:
+                strategy.unrolls_all = True
+            else:
+                raise
+        finally:
+            tracer.outside.release()
+    raise RefcompError(
+        f"The function has more loops than {_MAX_TRACES} traces could sort out.",
+        "Compile it in several parts.",
+    )
+
+
+def _attempt(
+    tracer: Tracer, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Capture:
+    location = tracer.line
     try:
         _guard_error_modes(tracer)
         with np.errstate(all="ignore"):
@@ -64,8 +99,6 @@ def capture(
         refusal = error if isinstance(error, RefcompError) else too_deep()
         refusal.location = refusal.location or tracer.location_of(error)
         raise refusal from None
-    finally:
-        tracer.outside.release()
 
 
 def _guard_error_modes(tracer: Tracer) -> None:
@@ -89,15 +122,16 @@ def _run(tracer: Tracer, function: Any, args: tuple[Any, ...], kwargs: dict[str,
         for k, (name, value) in enumerate(zip(names, args))
     ]
     keywords = {k: outside.lift(x, Source("{}[{}]", (KWARGS, k), k)) for k, x in kwargs.items()}
+    outside.guards = dict(sorted(outside.guards.items(), key=lambda pair: pair[1].stage))
     callee = outside.lift(function, Source("{}", (function,), tracer.line.function))
     try:
         return tracer.call(callee, tuple(positional), keywords)
     except (RefcompError, RecursionError):
         raise
-    except (Exception, SystemExit) as error:  # the program's own, so each such call raises it here
-        tracer.line = tracer.location_of(error)
-        refuse_if_ours(error)
-        tracer.recorder.add_effect(ops.Raise(ops.effects.bare_copy(error)))
+    except Unreachable:
+        return None
+    except (Exception, SystemExit) as error:
+        tracer.record_exception(error)
         return None
 
 
@@ -121,6 +155,13 @@ def _finish(tracer: Tracer, location: Location, returned: Any) -> Capture:
     nodes = tuple(tracer.recorder.nodes)
     used = {operand for node in nodes for operand in node.operands}
     inputs = [i for i in outside.inputs.values() if i.value in used or i.value.type.device != "cpu"]
+    sized = variables(*sizes_in(tuple(given.layout for given in inputs)))
+    sized.update(*(node.variables for node in nodes if outside.symbols.sources))
+    inputs += [
+        Input(Value(Type(INT64, (), Kind.PYTHON), variable=variable), Layout((), ()), source, None)
+        for variable, source in outside.symbols.sources.items()
+        if variable in sized
+    ]
     graph = Graph(
         location.function,
         tuple(given.value for given in inputs),
@@ -133,7 +174,9 @@ def _finish(tracer: Tracer, location: Location, returned: Any) -> Capture:
     sources = {given.value: given.source for given in inputs}
     arrays = [given for given in inputs if given.value.type.kind is Kind.ARRAY]
     shared = _shared_memory(tracer, arrays, sources)
-    return Capture(graph, shared, sources, tuple(outside.guards.values()), result)
+    return Capture(
+        graph, shared, sources, tuple(outside.guards.values()), result, outside.symbols.seen
+    )
 
 
 def _shared_memory(
@@ -154,6 +197,15 @@ def _shared_memory(
     groups = []
     for group in sharing:
         members = [arrays[k] for k, _ in group]
+        if not all(member.layout.is_static for member in members):
+            tracer.strategy.specialise()
+            raise Retrace
+        if any(a.value in tracer.recorder.chosen_from for a in members):
+            raise RefcompError(
+                f"{' and '.join(str(a.source) for a in members)} overlap, one of them is written, and "
+                "one is chosen by a branch or handed on by a loop.",
+                "Pass a copy of one of them.",
+            )
         dtype = members[0].value.dtype
         if any(a.value.dtype != dtype or at % dtype.itemsize for a, (_, at) in zip(members, group)):
             raise RefcompError(

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from refcomp.capture.objects import MISSING, Instance, unwrapped, writes_outside
 from refcomp.capture.sources import Source
+from refcomp.errors import RefcompError
 
 if TYPE_CHECKING:
     from refcomp.capture.tracer import Tracer
@@ -32,6 +33,7 @@ class Containers:
     def __init__(self, tracer: Tracer) -> None:
         self._tracer = tracer
         self._snapshots: dict[int, tuple[Any, list[Any], Source]] = {}
+        self._frozen: dict[int, tuple[Any, list[Any]]] = {}
         self._wholes: dict[Source, Any] = {}
         self._classes: dict[type, type] = {}
 
@@ -127,13 +129,34 @@ class Containers:
         if not is_there or instance[key] is not value:
             raise writes_outside(f"the {instance._class.__name__} {instance._source}")
 
+    def freeze(self, *containers: Any) -> None:
+        """These are the same object on some runs only, so none of them may change from now on."""
+        for x in containers:
+            if isinstance(own := x._fields if isinstance(x, Instance) else x, dict | list):
+                self._frozen.setdefault(id(own), (own, _contents(own)))
+
+    def is_frozen(self, x: Any) -> bool:
+        return id(x._fields if isinstance(x, Instance) else x) in self._frozen
+
     def require_unchanged(self, *containers: Any) -> None:
-        """Refuse if the program changed one of these outside lists or sets, or by default any."""
+        """Refuse if the program changed one of these outside or frozen ones, or by default any."""
+        for key in self._frozen.keys() & map(id, containers) if containers else self._frozen:
+            own, contents = self._frozen[key]
+            if list(map(id, _contents(own))) != list(map(id, contents)):
+                raise RefcompError(
+                    "This changes a list, a dict or an object that is the same as another one on "
+                    "some runs only.",
+                    "Make a new one instead, or copy it where it is chosen.",
+                )
         for key in map(id, containers) if containers else self._snapshots:
             if key in self._snapshots:
                 now, before, source = self._snapshots[key]
                 if len(now) != len(before) or any(a is not b for a, b in zip(now, before)):
                     raise writes_outside(f"the {type(now).__name__} {source}")
+
+
+def _contents(x: Any) -> list[Any]:
+    return [*x, *x.values()] if isinstance(x, dict) else list(x)
 
 
 def _is_added(name: str, member: Any) -> bool:

@@ -3,19 +3,25 @@
 from __future__ import annotations
 
 import ast
+import functools
 import operator
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Self
 
+from refcomp.capture.branches import branch
 from refcomp.capture.objects import MISSING, Handle, Super, unwrapped
 from refcomp.capture.scopes import Scope
 from refcomp.capture.syntax import FunctionNode
 from refcomp.errors import RefcompError
-from refcomp.numpy_api.traced import Traced
+from refcomp.numpy_api.python_scalars import negation, truth
+from refcomp.numpy_api.traced import Condition, Traced
+from refcomp.shapes.affine import variables
 
 if TYPE_CHECKING:
     from refcomp.capture.tracer import Tracer
+
+Test = bool | Condition
 
 OPERATORS: dict[type, str] = {
     ast.Add: "add",
@@ -34,7 +40,6 @@ OPERATORS: dict[type, str] = {
     ast.USub: "neg",
     ast.UAdd: "pos",
     ast.Invert: "invert",
-    ast.Not: "not",
     ast.Eq: "eq",
     ast.NotEq: "ne",
     ast.Lt: "lt",
@@ -88,19 +93,19 @@ class Expressions:
                 return slice(*(part and self.evaluate(part) for part in (start, stop, step)))
             case ast.BinOp(left, op, right):
                 return self.apply(node, _operator(op), self.evaluate(left), self.evaluate(right))
+            case ast.UnaryOp(ast.Not(), operand):
+                return negation(self.test(operand))
             case ast.UnaryOp(op, operand):
                 return self.apply(node, _operator(op), self.evaluate(operand))
             case ast.BoolOp(op, operands):
-                for operand in operands[:-1]:
-                    if bool(value := self.evaluate(operand)) == isinstance(op, ast.Or):
-                        return value
-                return self.evaluate(operands[-1])
+                return self.first_decisive(isinstance(op, ast.Or), operands)
             case ast.Compare():
-                return self.compare(node)
+                return self.compare(node, self.evaluate(node.left), 0, as_test=False)
             case ast.IfExp(test, if_true, if_false):
-                return self.evaluate(if_true if self.evaluate(test) else if_false)
+                sides = (functools.partial(self.evaluate_there, x) for x in (if_true, if_false))
+                return self.choose(self.test(test), next(sides), next(sides))
             case ast.Call():
-                return self.call(node)
+                return self.call(node, self.evaluate(node.func))
             case ast.Tuple(items):
                 return tuple(self.spread(items))
             case ast.List(items):
@@ -153,31 +158,88 @@ class Expressions:
             )
         return values
 
-    def compare(self, node: ast.Compare) -> Any:
-        left = self.evaluate(node.left)
-        result: Any = True
-        for op, operand in zip(node.ops, node.comparators):
-            if not result:
-                break
-            right = self.evaluate(operand)
-            self.at(node)
-            if isinstance(op, ast.Is | ast.IsNot):
-                result = self.tracer.is_same(left, right) == isinstance(op, ast.Is)
-            elif isinstance(op, ast.In | ast.NotIn):
-                items = right if type(right) in (list, tuple) and isinstance(left, Traced) else ()
-                is_among = any(self.tracer.is_same(left, item) for item in items) or left in right
-                result = is_among == isinstance(op, ast.In)
-            else:
-                result = _operator(op)(left, right)
-            left = right
+    def evaluate_there(self, node: ast.expr) -> Any:
+        self.at(node)
+        return self.evaluate(node)
+
+    def choose(self, test: Test, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any:
+        return branch(self.tracer, [self.scope], test, if_true, if_false)
+
+    def first_decisive(self, is_or: bool, operands: list[ast.expr]) -> Any:
+        """The value of `a and b` or of `a or b`."""
+        value = self.evaluate(operands[0])
+        if len(operands) == 1:
+            return value
+        test = truth(value)
+        rest = functools.partial(self.first_decisive, is_or, operands[1:])
+        return self.choose(negation(test) if is_or else test, rest, lambda: value)
+
+    def test(self, node: ast.expr) -> Test:
+        """The truth of an expression. If that is not known yet, it keeps what it says of sizes."""
+        match node:
+            case ast.BoolOp(op, [first, *others]):
+                flip = negation if isinstance(op, ast.Or) else truth
+                rest = ast.copy_location(ast.BoolOp(op, others), node) if others[1:] else others[0]
+                return flip(self.both(flip(self.test(first)), lambda: flip(self.test(rest))))
+            case ast.Compare():
+                return truth(self.compare(node, self.evaluate(node.left), 0, as_test=True))
+        result: Test = self.apply(node, truth, self.evaluate(node))
         return result
 
-    def call(self, node: ast.Call) -> Any:
-        function, args = self.evaluate(node.func), self.spread(node.args)
+    def both(self, first: Test, second: Callable[[], Test]) -> Test:
+        if isinstance(first, bool):
+            return first and second()
+        facts = list(first.if_true)
+
+        def then() -> Test:
+            facts.extend(getattr(test := second(), "if_true", ()))
+            return test
+
+        if isinstance(result := truth(self.choose(first, then, lambda: False)), bool):
+            return result
+        ended = self.tracer.recorder.ended
+        return Condition(
+            result.term, tuple(f for f in facts if ended.isdisjoint(variables(f.left, f.right)))
+        )
+
+    def compare(self, node: ast.Compare, left: Any, position: int, as_test: bool) -> Any:
+        """The chain of comparisons from `position` on."""
+        op, right = node.ops[position], self.evaluate(node.comparators[position])
+        self.at(node)
+        if isinstance(op, ast.Is | ast.IsNot | ast.In | ast.NotIn):
+            is_identity = isinstance(op, ast.Is | ast.IsNot)
+            result = self.tracer.is_same(left, right) if is_identity else self.contains(right, left)
+            result = negation(result) if isinstance(op, ast.IsNot | ast.NotIn) else result
+        else:
+            result = _operator(op)(left, right)
+        if position + 1 == len(node.ops):
+            return result
+        rest = functools.partial(self.compare, node, right, position + 1, as_test)
+        if as_test or isinstance(result, Condition):
+            return self.both(truth(result), lambda: truth(rest()))
+        return self.choose(truth(result), rest, lambda: result)
+
+    def contains(self, items: Any, x: Any) -> Test:
+        if isinstance(items, Traced) and items.sizes:
+            return truth((items == x).any())
+        if type(items) not in (list, tuple) or not any(isinstance(y, Traced) for y in (x, *items)):
+            return x in items
+        if isinstance(x, Traced) and x.sizes and any(self.tracer.is_same(x, y) for y in items):
+            return True
+        absent: Test = True
+        for item in items:
+            absent = self.both(absent, lambda: item is not x and negation(truth(item == x)))  # noqa: B023
+        return negation(absent)
+
+    def keywords(self, node: ast.Call) -> dict[str, Any]:
         kwargs: dict[str, Any] = {}
         for keyword in node.keywords:
             value = self.evaluate(keyword.value)
             kwargs = dict(**kwargs, **({keyword.arg: value} if keyword.arg else value))
+        return kwargs
+
+    def call(self, node: ast.Call, function: Any) -> Any:
+        args, kwargs = self.spread(node.args), self.keywords(node)
         self.at(node)
         if isinstance(function, Handle) and function._target is super and not args:
             after = unwrapped(self.scope.load("__class__"))
@@ -211,6 +273,7 @@ class Expressions:
                 if isinstance(value, Traced):
                     value.suggest_name(name)
                 self.scope.store(self.mangled(name), value)
+                self.tracer.assigned[id(self.scope.values), self.mangled(name)] = self.tracer.line
             case ast.Attribute(owner, name):
                 self.apply(
                     target,

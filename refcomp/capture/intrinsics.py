@@ -15,13 +15,17 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from refcomp.capture import attributes
+from refcomp import control_flow
+from refcomp.capture import attributes, higher_order, scans
+from refcomp.capture.branches import branch
 from refcomp.capture.containers import is_namedtuple
 from refcomp.capture.objects import MISSING, Function, Handle, Instance, Method, Super, unwrapped
 from refcomp.capture.statements import Closure
 from refcomp.errors import RefcompError
-from refcomp.numpy_api import dispatch, operators
-from refcomp.numpy_api.traced import Traced, concrete
+from refcomp.numpy_api import dispatch, integers
+from refcomp.numpy_api.python_scalars import to_python, truth
+from refcomp.numpy_api.traced import HostScalar, Traced, concrete, integer, size_of
+from refcomp.shapes.affine import maximum, minimum
 
 if TYPE_CHECKING:
     from refcomp.capture.tracer import Tracer
@@ -54,6 +58,50 @@ INTRINSICS[object.__setattr__] = functools.partial(attributes.set_attribute, raw
 INTRINSICS[object.__init__] = lambda tracer, instance: None
 INTRINSICS[super] = lambda tracer, cls, x: Super(tracer, _after=unwrapped(cls), _instance=x)
 INTRINSICS[functools.wraps] = lambda tracer, wrapped: Method(lambda wrapper: wrapper)
+INTRINSICS[bool] = lambda tracer, x=False: truth(x)
+INTRINSICS[control_flow.cond] = higher_order.cond
+INTRINSICS[control_flow.while_loop] = higher_order.while_loop
+INTRINSICS[control_flow.fori_loop] = higher_order.fori_loop
+INTRINSICS[control_flow.check] = higher_order.check
+INTRINSICS[control_flow.scan] = scans.scan
+INTRINSICS[control_flow.associative_scan] = scans.associative_scan
+
+
+@_intrinsic(len)
+def _len(tracer: Tracer, x: Any, /) -> Any:
+    return integer(tracer.recorder, x.sizes[0]) if isinstance(x, Traced) and x.sizes else len(x)
+
+
+def _extreme(function: Any, tracer: Tracer, *args: Any, **kwargs: Any) -> Any:
+    """min() and max(), which keep the earlier of two unless the later one is beyond it."""
+    if kwargs or not args:
+        return function(*args, **kwargs)
+    items = list(args[0]) if len(args) == 1 else list(args)
+    if not any(isinstance(x, Traced) and type(x) is not HostScalar for x in items):
+        return function(items)
+    if all(integers.is_integer(x) and tracer.type_of(x) is int for x in items):
+        sizes = map(size_of, items)
+        return integer(
+            tracer.recorder, functools.reduce(minimum if function is min else maximum, sizes)
+        )
+
+    def better(best: Any, x: Any) -> Any:
+        return branch(
+            tracer, [], truth(x < best if function is min else x > best), lambda: x, lambda: best
+        )
+
+    return functools.reduce(better, items)
+
+
+def _whole_array(function: Any, tracer: Tracer, items: Any, /) -> Any:
+    """any() and all()."""
+    if isinstance(items, Traced) and items.ndim == 1:
+        return truth(getattr(np, function.__name__)(items))
+    return function(items)
+
+
+INTRINSICS.update({f: functools.partial(_extreme, f) for f in (min, max)})
+INTRINSICS.update({f: functools.partial(_whole_array, f) for f in (any, all)})
 
 
 def _classes(classes: Any) -> Any:
@@ -86,7 +134,7 @@ def _convert(function: Any, tracer: Tracer, *args: Any, **kwargs: Any) -> Any:
         return function(*args, **kwargs)
     if all(map(dispatch.is_on_host, args)):
         return dispatch.on_host(function, *args)
-    return operators.to_python(args[0], function) if len(args) == 1 else function(*args)
+    return to_python(args[0], function) if len(args) == 1 else function(*args)
 
 
 INTRINSICS.update({f: functools.partial(_convert, f) for f in (float, int, round)})

@@ -10,6 +10,7 @@ import enum
 import re
 import traceback
 import types
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -17,11 +18,28 @@ import numpy as np
 from refcomp.capture.sources import Source
 from refcomp.errors import RefcompError
 from refcomp.numpy_api.traced import Foreign
+from refcomp.shapes.affine import Size
 
 if TYPE_CHECKING:
     from refcomp.capture.tracer import Tracer
 
 MISSING: Any = object()
+ANYTHING: Any = object()  # in a variable that will not be read
+
+
+@dataclass(frozen=True, eq=False)
+class Perhaps:
+    """In a variable that has a value only if `flag` is not 0."""
+
+    value: Any
+    flag: Size
+
+
+@dataclass(frozen=True, eq=False)
+class Refusal:
+    """In a variable whose value could not cross a branch or a loop."""
+
+    error: RefcompError
 
 
 class Transparent:
@@ -232,15 +250,28 @@ def writes_outside(what: str) -> RefcompError:
 
 
 _STAND_INS = "Traced HostScalar ScalarInput Foreign StandIn Handle Function Method Instance Super"
+_STAND_INS += " RunTimeInt Condition Affine Counted"
 _STAND_IN_NAMES = re.compile(rf"['\s.]({_STAND_INS.replace(' ', '|')}|Closure|Unusable)\b")
+
+
+def throw(error: Any, cause: Any = None) -> None:
+    """A raise or an assert of the program's."""
+    if cause is None:
+        raise unwrapped(error)
+    raise unwrapped(error) from unwrapped(cause)
+
+
+def is_thrown(error: BaseException) -> bool:
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    return frame.f_code is throw.__code__
 
 
 def refuse_if_ours(error: BaseException) -> None:
     """Tell apart an exception that the plain function would not have raised."""
     *_, (frame, _) = traceback.walk_tb(error.__traceback__)
     module = frame.f_globals.get("__name__", "") if type(frame.f_globals) is dict else ""
-    if module == "refcomp.capture.statements" and frame.f_code.co_name == "throw":
-        return  # a raise or an assert of the program's
+    if is_thrown(error):
+        return
     if isinstance(error, AssertionError) and module.startswith("refcomp."):
         raise RefcompError(
             "refcomp failed on this line, which is a bug in refcomp.",

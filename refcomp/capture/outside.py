@@ -14,15 +14,19 @@ import numpy as np
 
 from refcomp.capture.containers import is_namedtuple
 from refcomp.capture.objects import Function, Instance, Method, Transparent, Unusable
-from refcomp.capture.sources import Guard, Source, listed
+from refcomp.capture.sources import Guard, Source, Stage, listed
+from refcomp.capture.symbols import Symbols
 from refcomp.errors import RefcompError
 from refcomp.ir.graph import Value
 from refcomp.ir.layout import Layout
 from refcomp.ir.terms import Term
-from refcomp.ir.types import Type, is_supported
+from refcomp.ir.types import DType, Type, is_supported
 from refcomp.numpy_api.dispatch import is_numpy, is_on_host, on_host
-from refcomp.numpy_api.traced import HostScalar, Storage, Traced
+from refcomp.numpy_api.integers import TOO_LARGE
+from refcomp.numpy_api.traced import HostScalar, Storage, Traced, specialised
 from refcomp.runtime import devices
+from refcomp.shapes.affine import GREATEST, LEAST, Size, hint, lone_atom
+from refcomp.shapes.environment import Relation
 
 if TYPE_CHECKING:
     from refcomp.capture.tracer import Tracer
@@ -32,6 +36,7 @@ MAX_GUARDS = 30_000
 
 _SINGLETONS = (type(None), type(...), type(NotImplemented), bool, np.iinfo, np.finfo)
 _VALUES = (int, complex, str, bytes, range, np.str_, types.UnionType)
+_LARGEST_SYMBOL = 2**61  # so that sums of a few ints need no check for overflow
 _COPIED = (list, tuple, set, frozenset)
 
 
@@ -47,6 +52,10 @@ class Input:
 class InputStorage(Storage):
     outside: Outside
     source: Source
+    is_input = True
+
+    def before_write(self, view: Traced, write: Callable[[Traced], None]) -> set[Storage]:
+        return self.aliases
 
     def is_writeable(self) -> bool:
         example = self.outside.inputs[self.source].example
@@ -65,14 +74,35 @@ class InputStorage(Storage):
 class ScalarInput(HostScalar):
     """A number from outside. It stays out of the guards until its value is needed."""
 
-    __slots__ = ("outside", "source")
+    __slots__ = ("_size", "outside", "source")
 
-    def __init__(self, outside: Outside, example: Any, source: Source) -> None:
+    def __init__(
+        self, outside: Outside, example: Any, source: Source, size: Size | None = None
+    ) -> None:
         super().__init__(outside.tracer.recorder, example)
-        self.outside, self.source = outside, source
+        self.outside, self.source, self._size = outside, source, size
+
+    def as_size(self) -> Size:
+        if self._size is None:
+            is_python = type(self.example) is int
+            if not self.recorder.takes_variables or abs(int(self.example)) > _LARGEST_SYMBOL:
+                return int(self.concrete())
+            source = self.source if is_python else self.outside.source("int({})", self.source)
+            self.outside.guard("abs({}) <= {}", source, _LARGEST_SYMBOL)
+            self._size = self.outside.symbols.new(
+                source, int(self.example), -_LARGEST_SYMBOL, _LARGEST_SYMBOL
+            )
+        return self._size
+
+    def converted(self, dtype: DType) -> Term:
+        return self.term if dtype == self.dtype else super().converted(dtype)
 
     @property
     def term(self) -> Term:
+        if self._size is not None and type(self.example) is int:
+            limits = [Relation(self._size, "<=", GREATEST), Relation(self._size, ">=", LEAST)]
+            self.recorder.require(limits, OverflowError, TOO_LARGE)
+            return self.recorder.size_term(self._size)
         if self.source not in self.outside.inputs:
             value = Value(Type(self.dtype, (), self.kind), self.source.name)
             self.outside.add_input(value, self.layout, self.source, self.example)
@@ -93,20 +123,24 @@ class ScalarInput(HostScalar):
         source = self.outside.source("{}(" + ", ".join(["{}"] * len(parts)) + ")", function, *parts)
         return self.outside.lift(result, source, varies=True)
 
-    def miniature(self) -> Any:
+    def miniature(self, unknown: int = 2) -> Any:
         return type(self.example)(1)  # an error that depends on the value needs a guard
 
     def concrete(self, purpose: str = "") -> Any:
-        self.outside.guard_value(self.source, self.example)
+        if self._size is None:
+            self.outside.guard_value(self.source, self.example)
+        else:
+            specialised(self.recorder, self._size)
         return self.example
 
 
 class Outside:
-    def __init__(self, tracer: Tracer, seen_ints: dict[str, int | None]) -> None:
+    def __init__(self, tracer: Tracer) -> None:
         self.tracer = tracer
         self.guards: dict[Source, Guard] = {}
         self.inputs: dict[Source, Input] = {}
-        self._seen_ints = seen_ints  # by earlier compilations; None for one that has changed
+        self.symbols = Symbols(self, tracer.strategy)
+        tracer.recorder.host_integer = self._integer
         self._sources: dict[Any, Source] = {}
         self._lifted: dict[Source, Any] = {}
         self._stand_ins: dict[int, Any] = {}  # by the real object's id
@@ -125,15 +159,21 @@ class Outside:
             return self.source("{}." + name, owner, name=shown)
         return self.source("getattr({}, {})", owner, name, name=shown)
 
-    def guard(self, code: str, *parts: Any, name: str = "") -> None:
-        condition = self.source(code, *parts, name=name)
+    def _integer(self, size: Size) -> ScalarInput:
+        source = self.symbols.source("{}" if lone_atom(size) else "({})", size)
+        return ScalarInput(self, hint(size), source, size)
+
+    def guard(self, code: str, *parts: Any, name: str = "", stage: Stage = Stage.TYPE) -> None:
+        self.require(self.source(code, *parts, name=name), stage)
+
+    def require(self, condition: Source, stage: Stage) -> None:
         if condition not in self.guards:
             if len(self.guards) >= MAX_GUARDS:
                 raise RefcompError(
                     f"The function reads more than {MAX_GUARDS:,} Python values from outside.",
                     "Pass long lists as arrays, and keep long loops outside the function.",
                 )
-            self.guards[condition] = Guard(condition, self.tracer.recorder.location)
+            self.guards[condition] = Guard(condition, self.tracer.recorder.location, stage)
 
     def guard_value(self, source: Source, value: Any) -> None:
         if isinstance(value, float | complex | np.generic) and not (value and value == value):
@@ -200,8 +240,12 @@ class Outside:
         self.guard("type({}) is {}", source, cls)
         if cls is float or (isinstance(value, np.generic) and is_supported(value.dtype)):
             return ScalarInput(self, value, source)
-        if cls is int and (varies or self._has_changed(source, value)) and abs(value) < 2**63:
-            self.guard("abs({}) < {}", source, 2**63)
+        if (
+            cls is int
+            and (varies or self.symbols.is_symbolic(source, value))
+            and abs(value) <= _LARGEST_SYMBOL
+        ):
+            self.guard("abs({}) <= {}", source, _LARGEST_SYMBOL)
             return ScalarInput(self, value, source)
         if cls in _VALUES or isinstance(value, np.dtype):
             self.guard_value(source, value)
@@ -216,11 +260,6 @@ class Outside:
 
     def read(self, owner: Any, source: Any, name: str) -> Any:
         return self.lift(getattr(owner, name), self.attribute(source, name))
-
-    def _has_changed(self, source: Source, value: int) -> bool:
-        if self._seen_ints.setdefault(str(source), value) != value:
-            self._seen_ints[str(source)] = None
-        return self._seen_ints[str(source)] is None
 
     def remember(self, value: Any, stand_in: Any, source: Source) -> Any:
         self._stand_ins[id(value)] = stand_in
@@ -250,14 +289,12 @@ class Outside:
         if problem := why_unusable(array):
             self.guard("{}({}) == {}", why_unusable, source, problem)
             return Unusable(f"{source} {problem[0]}.", problem[1])
-        for name in ("dtype", "shape", "strides"):
-            self.guard("{}." + name + " == {}", source, getattr(array, name))
-        is_host = isinstance(array, np.ndarray)
-        if is_host:
+        self.guard("{}.dtype == {}", source, array.dtype)
+        layout = self.symbols.layout(array, source)
+        if is_host := isinstance(array, np.ndarray):
             self.guard("{}.flags.aligned", source)
-        layout = Layout(array.shape, tuple(stride // array.itemsize for stride in array.strides))
         device = "cpu" if is_host else array.device
-        value = Value(Type(array.dtype, array.shape, device=device), str(source))
+        value = Value(Type(array.dtype, layout.shape, device=device), str(source))
         self.add_input(value, layout, source, array)
         storage = InputStorage(value, layout, outside=self, source=source)
         return Traced(self.tracer.recorder, storage)

@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from refcomp.ir.layout import Layout
+from refcomp.shapes.affine import static
 
 # Groups of (position among the arrays, bytes from the lowest address of the group).
 Sharing: TypeAlias = tuple[tuple[tuple[int, int], ...], ...]
@@ -29,9 +30,10 @@ def address(array: Any) -> int:
 
 @dataclass(frozen=True)
 class SharingTest:
-    """The guard on overlap, for arrays whose shapes and strides are already guarded."""
+    """The guard on overlap."""
 
-    spans: Sequence[tuple[int, int]]  # in bytes from each array's first element
+    # In bytes from each array's first element; None where a size is symbolic.
+    spans: Sequence[tuple[int, ...] | None]
     written: frozenset[int]
     __name__ = "shared_memory"
 
@@ -40,7 +42,8 @@ class SharingTest:
         layouts: Sequence[Layout], itemsizes: Sequence[int], written: frozenset[int]
     ) -> SharingTest:
         spans = [
-            (each.span[0] * size, each.span[1] * size) for each, size in zip(layouts, itemsizes)
+            static(end * size for end in each.span) if each.is_static else None
+            for each, size in zip(layouts, itemsizes)
         ]
         return SharingTest(spans, written)
 
@@ -48,9 +51,10 @@ class SharingTest:
         if len({id(array) for array in arrays if array.base is None}) == len(arrays):
             return ()  # each owns its memory
         starts = list(map(address, arrays))
+        spans = [span or _span(array) for span, array in zip(self.spans, arrays)]
         ranges = sorted(
             (a + low, a + high, k)
-            for k, (a, (low, high)) in enumerate(zip(starts, self.spans))
+            for k, (a, (low, high)) in enumerate(zip(starts, spans))
             if low < high
         )
         groups: dict[int, set[int]] = {}
@@ -63,9 +67,15 @@ class SharingTest:
                     groups.update(dict.fromkeys(joined, joined))
         result = set()
         for group in groups.values():
-            lowest = min(starts[k] + self.spans[k][0] for k in group)
+            lowest = min(starts[k] + spans[k][0] for k in group)
             result.add(tuple((k, starts[k] - lowest) for k in sorted(group)))
         return tuple(sorted(result))
+
+
+def _span(array: Any) -> tuple[int, ...]:
+    reaches = [(n - 1) * stride for n, stride in zip(array.shape, array.strides)]
+    low = sum(reach for reach in reaches if reach < 0)
+    return (0, 0) if 0 in array.shape else (low, sum(reaches) - low + array.itemsize)
 
 
 def _share(a: Any, b: Any) -> bool:

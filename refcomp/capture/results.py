@@ -13,17 +13,18 @@ from typing import Any
 
 import numpy as np
 
+from refcomp.capture.chosen import Chosen
 from refcomp.capture.objects import Handle, Instance
 from refcomp.capture.outside import InputStorage, ScalarInput
 from refcomp.capture.sources import Source, listed
 from refcomp.capture.tracer import Tracer
 from refcomp.errors import RefcompError
-from refcomp.ir.graph import Value
+from refcomp.ir.graph import Value, map_sizes, sizes_in
 from refcomp.ir.layout import Layout
-from refcomp.ir.steps import Broadcast, Steps, apply_steps
+from refcomp.ir.steps import Broadcast, Steps, apply_steps, view_layout
 from refcomp.ir.types import Kind
-from refcomp.numpy_api.chosen_rows import ChosenRow
-from refcomp.numpy_api.traced import HostScalar, Storage, Traced
+from refcomp.numpy_api.traced import HostScalar, RunTimeInt, StaleCopy, Storage, Traced
+from refcomp.shapes.affine import Affine, Size, Variable, evaluate, is_backed, variables
 
 OUTPUTS = Source("run_the_graph()")  # bound by whoever runs the graph
 
@@ -51,6 +52,8 @@ class Results:
             return x.source
         if isinstance(x, HostScalar):
             return x.example
+        if isinstance(x, RunTimeInt):
+            return self._integer(x.as_size())
         if isinstance(x, Traced):
             return self._array(x)
         if isinstance(x, Handle):
@@ -74,14 +77,34 @@ class Results:
         )
 
     def _array(self, x: Traced) -> Source:
+        if x.storage.root in self._tracer.recorder.stale:
+            raise StaleCopy("returns")
         base = self._base(x.storage)
         if x.kind is Kind.PYTHON:
             return Source("{}.item()", (base,))
         if x.kind is Kind.SCALAR:  # on a device it stays a 0-d array, so that nothing waits
             return base if self._on_device else Source("{}[()]", (base,))
-        if not x.is_view:
-            return base
-        return Source("{}({}, {}, {})", (view_of, base, x.steps, x.layout))
+        return self._view(base, x.steps) if x.is_view else base
+
+    def _view(self, base: Source, steps: Steps) -> Source:
+        if not (used := tuple(variables(*sizes_in(steps)))):
+            return Source("{}({}, {})", (view_of, base, steps))
+        numbers = listed("(*)", [self._integer(Affine.of(variable)) for variable in used])
+        return Source("{}({}, {}({}, {}, {}))", (view_of, base, with_numbers, steps, used, numbers))
+
+    def _integer(self, size: Size) -> Any:
+        if isinstance(size, int) or is_backed(size):
+            return (
+                size if isinstance(size, int) else self._tracer.outside.symbols.source("{}", size)
+            )
+        recorder = self._tracer.recorder
+        recorder.bind(recorder.size_term(size))
+        return Source("int({})", (self._output(recorder.nodes[-1].result, Layout((), ())),))
+
+    def _output(self, value: Value, layout: Layout) -> Source:
+        self.outputs.append(value)
+        self.layouts.append(layout)
+        return Source(f"{{}}[{len(self.outputs) - 1}]", (OUTPUTS,))
 
     def _base(self, storage: Storage) -> Source:
         if isinstance(storage, InputStorage):
@@ -92,29 +115,36 @@ class Results:
         return source
 
     def _new_base(self, storage: Storage) -> Source:
-        if not isinstance(storage, ChosenRow):
-            self.outputs.append(storage.root)
-            self.layouts.append(storage.layout)
-            return Source(f"{{}}[{len(self.outputs) - 1}]", (OUTPUTS,))
-        return listed("{}({}, *)", [row_of, *map(self.build, [storage.parent, *storage.indices])])
+        if not isinstance(storage, Chosen):
+            return self._output(storage.root, storage.layout)
+        if storage.is_loose:
+            raise RefcompError(
+                "This returns an array that is a view of an argument on some runs only.",
+                "Return a .copy() of it.",
+            )
+        source = self._output(storage.root, storage.layout)
+        for (given, steps), flag in storage.links.items():
+            theirs = self._view(self._base(given), steps) if steps else self._base(given)
+            source = Source("({} if {} else {})", (theirs, self._integer(flag), source))
+        return source
 
 
-def view_of(base: Any, steps: Steps, layout: Layout) -> Any:
+def with_numbers(steps: Steps, names: tuple[Variable, ...], numbers: tuple[int, ...]) -> Steps:
+    values = dict(zip(names, numbers))
+    return map_sizes(steps, lambda size: evaluate(size, values))
+
+
+def view_of(base: Any, steps: Steps) -> Any:
     if isinstance(base, np.ndarray):
         return apply_steps(base, steps) if steps else base[...]
     size = base.itemsize
+    layout = view_layout(
+        Layout(base.shape, tuple(stride // size for stride in base.strides)), steps
+    )
+    if layout is None:
+        raise RefcompError("This view of a device array would need a copy.", "Return a .copy().")
     writeable = base.writeable and not any(isinstance(step, Broadcast) for step in steps)
-    strides = layout.byte_strides(size)
-    return base.restride(layout.offset * size, layout.shape, strides, writeable)
-
-
-def row_of(array: Any, *indices: Any) -> Any:
-    if isinstance(array, np.ndarray):
-        key: Any = (*map(int, indices), ...)
-        return array[key]
-    offset = sum(int(index) * stride for index, stride in zip(indices, array.strides))
-    count = len(indices)
-    return array.restride(offset, array.shape[count:], array.strides[count:], array.writeable)
+    return base.restride(layout.offset * size, layout.shape, layout.byte_strides(size), writeable)
 
 
 def instance_with(cls: type, fields: dict[str, Any]) -> Any:

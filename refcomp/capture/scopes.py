@@ -7,7 +7,8 @@ import contextlib
 from dataclasses import dataclass, field
 from typing import Any
 
-from refcomp.capture.objects import MISSING, Function, writes_outside
+from refcomp.capture.objects import ANYTHING, MISSING, Function, Perhaps, Refusal, writes_outside
+from refcomp.shapes.environment import Relation
 
 
 @dataclass(frozen=True)
@@ -72,9 +73,20 @@ class Scope:
             return self.outer.load(name)
         if name in owner.global_names:
             return self.outer.load_global(name)
-        if name not in owner.values:
-            raise UnboundLocalError(f"cannot access variable {name!r}: it has no value yet")
-        return owner.values[name]
+        value, unbound = (
+            owner.values.get(name, MISSING),
+            f"cannot access variable {name!r}: it has no value yet",
+        )
+        if value is MISSING:
+            raise UnboundLocalError(unbound)
+        if isinstance(value, Refusal):
+            raise value.error
+        if isinstance(value, Perhaps):
+            recorder = self.outer.function._tracer.recorder
+            recorder.require([Relation(value.flag, "!=", 0)], UnboundLocalError, unbound)
+            return value.value
+        assert value is not ANYTHING
+        return value
 
     def store(self, name: str, value: Any) -> None:
         """Assign, or with MISSING delete."""

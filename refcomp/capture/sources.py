@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import reprlib
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -30,13 +31,25 @@ class Source:
         return self.name
 
 
+class Stage(enum.IntEnum):
+    """The order of the guards on the arguments. Those that tracing meets later come after."""
+
+    TYPE = enum.auto()  # and any other guard that is not on a size
+    SHAPE = enum.auto()
+    EQUALITY = enum.auto()
+    RANGE = enum.auto()
+    CONDITION = enum.auto()
+
+
 @dataclass(frozen=True)
 class Guard:
     condition: Source
     location: Location
+    stage: Stage = Stage.TYPE
 
     def __str__(self) -> str:
-        return str(self.condition)
+        is_inferred = self.stage > Stage.SHAPE
+        return f"{self.condition}  # {self.location}" if is_inferred else str(self.condition)
 
 
 def _show(part: Any) -> str:

@@ -1,33 +1,29 @@
-"""The interpreter's second half: statements and calls. Branches are taken, and loops unrolled."""
+"""The interpreter's second half: statements and calls."""
 
 from __future__ import annotations
 
 import ast
 import contextlib
-import enum
 import functools
-import itertools
 import operator
 import types
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from refcomp.capture.expressions import OPERATORS, Expressions, unsupported_syntax
-from refcomp.capture.objects import MISSING, Instance, refuse_if_ours, unwrapped
+from refcomp.capture.expressions import OPERATORS, unsupported_syntax
+from refcomp.capture.flow import ONWARD, RESULT, Branching, Flow, Jump
+from refcomp.capture.objects import ANYTHING, MISSING, Instance, Refusal, throw, unwrapped
+from refcomp.capture.python_loops import PythonLoop
 from refcomp.capture.scopes import Scope
+from refcomp.capture.state import Reaches
 from refcomp.capture.syntax import FunctionNode, local_names, parameters
 from refcomp.errors import RefcompError
+from refcomp.numpy_api import messages
 from refcomp.numpy_api.traced import Traced, concrete
 
 
-class Jump(enum.Enum):
-    BREAK = enum.auto()
-    CONTINUE = enum.auto()
-    RETURN = enum.auto()
-
-
-class Closure:
+class Closure(Reaches):
     """A function to interpret, with the frame that defined it."""
 
     def __init__(
@@ -39,6 +35,9 @@ class Closure:
         self._bind = types.FunctionType(binder.__code__, {}, self.__name__, defaults)
         self._bind.__kwdefaults__, self._bind.__qualname__ = keyword_defaults, self.__name__
 
+    def reached(self) -> list[Any]:
+        return [self._home.scope, self._bind]
+
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         home, node = self._home, self._node
         names, global_names = (frozenset(map(home.mangled, group)) for group in local_names(node))
@@ -46,14 +45,15 @@ class Closure:
         given = [home.mangled(parameter.arg) for parameter in parameters(node)]
         scope.values.update(zip(given, self._bind(*args, **kwargs)))
         first = args[0] if args else None
-        frame = Frame(home.tracer, scope, home.file, self.__name__, home.class_name, first)
-        with home.tracer.inside_call():
+        frame = Frame(home.tracer, scope, home.file, self.__name__, home.class_name, first, node)
+        with home.tracer.inside_call(scope):
             if isinstance(node, ast.Lambda):
-                frame.at(node.body)
-                frame.result = frame.evaluate(node.body)
-            else:
-                frame.run(node.body)
-        return frame.result
+                return frame.evaluate_there(node.body)
+            scope.values[RESULT] = ANYTHING
+            frame.split(frame.run(node.body), Jump.NONE, frame.fall_off, frozenset())
+        if isinstance(result := scope.values.pop(RESULT), Refusal):
+            raise result.error
+        return result
 
 
 @functools.lru_cache(4096)
@@ -80,8 +80,7 @@ def _binder(node: FunctionNode, class_name: str) -> types.FunctionType:
 
 
 @dataclass
-class Frame(Expressions):
-    result: Any = None
+class Frame(Branching):
     handling: list[BaseException] = field(default_factory=list)
 
     def define(self, node: FunctionNode) -> Closure:
@@ -89,15 +88,17 @@ class Frame(Expressions):
         keywords = zip(node.args.kwonlyargs, node.args.kw_defaults)
         return Closure(node, self, defaults, {k.arg: self.evaluate(d) for k, d in keywords if d})
 
-    def run(self, statements: list[ast.stmt]) -> Jump | None:
-        for statement in statements:
-            self.at(statement)
-            self.tracer.count_step()
-            if jump := self.execute(statement):
-                return jump
-        return None
+    def give(self, result: Any) -> Flow:
+        self.scope.values[RESULT] = result
+        self.tracer.assigned[id(self.scope.values), RESULT] = self.tracer.line
+        return Flow.of(Jump.RETURN)
 
-    def execute(self, node: ast.stmt) -> Jump | None:
+    def fall_off(self) -> Flow:
+        assert isinstance(self.function, ast.FunctionDef)
+        self.at(self.function.body[-1])
+        return self.give(None)
+
+    def execute(self, node: ast.stmt) -> Flow:
         match node:
             case ast.Expr(value):
                 self.evaluate(value)
@@ -114,17 +115,15 @@ class Frame(Expressions):
                 for target in targets:
                     self.assign(target, MISSING)
             case ast.Return(value):
-                self.result = self.evaluate(value) if value else None
+                result = self.evaluate(value) if value else None
                 self.tracer.last_return = self.tracer.recorder.location
-                return Jump.RETURN
-            case ast.If(test, body, otherwise):
-                return self.run(body if self.apply(test, bool, self.evaluate(test)) else otherwise)
+                return self.give(result)
             case ast.For() | ast.While():
-                return self.loop(node)
+                return PythonLoop(self, node).run()
             case ast.Break():
-                return Jump.BREAK
+                return self.leave(Jump.BREAK)
             case ast.Continue():
-                return Jump.CONTINUE
+                return Flow.of(Jump.CONTINUE)
             case ast.Match(subject, cases):
                 value = self.evaluate(subject)
                 for case in cases:
@@ -139,14 +138,14 @@ class Frame(Expressions):
                     function = self.tracer.call(decorator, (function,), {})
                 self.scope.store(self.mangled(name), function)
             case ast.Assert(test, message):
-                if __debug__ and not self.evaluate(test):
-                    self.throw(
-                        AssertionError(*([concrete(self.evaluate(message))] if message else []))
-                    )
+                if __debug__:
+                    self.choose(self.test(test), lambda: None, lambda: self.fail(message))
             case ast.Raise(None):
-                self.throw(self.handling[-1] if self.handling else RuntimeError("No exception"))
-            case ast.Raise(ast.expr() as error, cause):
-                self.throw(self.evaluate(error), self.evaluate(cause) if cause else None)
+                throw(self.handling[-1] if self.handling else RuntimeError("No exception"))
+            case ast.Raise(ast.expr() as made, cause):
+                with messages.making_exception(self.tracer.recorder) as numbers:
+                    error = messages.with_numbers(self.evaluate(made), numbers)
+                throw(error, self.evaluate(cause) if cause else None)
             case ast.Try():
                 return self.attempt(node)
             case ast.With(items, body):
@@ -157,7 +156,13 @@ class Frame(Expressions):
                 pass
             case _:
                 raise unsupported_syntax(node)
-        return None
+        return ONWARD
+
+    def fail(self, message: ast.expr | None) -> None:
+        with messages.making_exception(self.tracer.recorder) as numbers:
+            given = [self.evaluate(message)] if message else []
+            error = AssertionError(*(messages.mark(x, lambda n: n) or concrete(x) for x in given))
+        throw(messages.with_numbers(error, numbers))
 
     def update(self, node: ast.AugAssign) -> None:
         """`target += value`, where the parts of the target are evaluated once."""
@@ -180,19 +185,6 @@ class Frame(Expressions):
         self.tracer.containers.require_unchanged(old)
         store(new)
 
-    def loop(self, node: ast.For | ast.While) -> Jump | None:
-        for item in self.evaluate(node.iter) if isinstance(node, ast.For) else itertools.count():
-            if isinstance(node, ast.For):
-                self.assign(node.target, item)
-            elif not self.apply(node, bool, self.evaluate(node.test)):
-                break
-            match self.run(node.body):
-                case Jump.BREAK:
-                    return None
-                case Jump.RETURN:
-                    return Jump.RETURN
-        return self.run(node.orelse)
-
     def matches(self, pattern: ast.pattern, value: Any) -> bool:
         match pattern:
             case ast.MatchValue(expected):
@@ -213,38 +205,46 @@ class Frame(Expressions):
                     return fits and all(map(self.matches, parts, value))
         raise unsupported_syntax(pattern)
 
-    def throw(self, error: Any, cause: Any = None) -> None:
-        if cause is None:
-            raise unwrapped(error)
-        raise unwrapped(error) from unwrapped(cause)
-
-    def attempt(self, node: ast.Try) -> Jump | None:
+    def attempt(self, node: ast.Try) -> Flow:
         try:
             with self.tracer.catching():
-                jump = self.run(node.body)
+                flow = self.run(node.body)
         except RefcompError:
             raise  # a refusal is not the program's to handle
         except Exception as error:
-            refuse_if_ours(error)
-            jump = self.finish(node, functools.partial(self.handle, node, error))
-        else:
-            jump = self.finish(node, lambda: jump or self.run(node.orelse))
-        return jump
+            self.tracer.require_genuine(error)
+            return self.finish(node, functools.partial(self.handle, node, error))
+        if not node.orelse:
+            return self.finish(node, lambda: flow)
+        return self.finish(
+            node, lambda: self.unless_jumped(flow, lambda: self.run(node.orelse), node)
+        )
 
-    def finish(self, node: ast.Try, rest: Callable[[], Jump | None]) -> Jump | None:
+    def finish(self, node: ast.Try, rest: Callable[[], Flow]) -> Flow:
         """Run a handler or the else clause, and then the finally clause."""
         try:
             with self.tracer.catching() if node.finalbody else contextlib.nullcontext():
-                jump = rest()
+                flow = rest()
         except RefcompError:
             raise
         except Exception:
-            if jump := self.run(node.finalbody):
-                return jump
+            if (final := self.run_finally(node)) != ONWARD:
+                return final
             raise
-        return self.run(node.finalbody) or jump
+        return flow if (final := self.run_finally(node)) == ONWARD else final
 
-    def handle(self, node: ast.Try, error: Exception) -> Jump | None:
+    def run_finally(self, node: ast.Try) -> Flow:
+        result = self.scope.values[RESULT]
+        if len((flow := self.run(node.finalbody)).jumps) > 1:
+            raise RefcompError(
+                "A finally clause cannot jump on a condition that depends on array values.",
+                "Move that part after the try statement.",
+            )
+        if flow == ONWARD:
+            self.scope.values[RESULT] = result
+        return flow
+
+    def handle(self, node: ast.Try, error: Exception) -> Flow:
         for handler in node.handlers:
             if not handler.type or isinstance(error, unwrapped(self.evaluate(handler.type))):
                 if handler.name:
@@ -256,7 +256,7 @@ class Frame(Expressions):
                     self.handling.pop()
         raise error
 
-    def within(self, items: list[ast.withitem], body: list[ast.stmt]) -> Jump | None:
+    def within(self, items: list[ast.withitem], body: list[ast.stmt]) -> Flow:
         for item in items:
             # The one context that is known is np.errstate, which has nothing to do here.
             if not isinstance(self.evaluate(item.context_expr), contextlib.nullcontext):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import contextlib
 import functools
 import sys
@@ -15,27 +16,50 @@ import numpy as np
 
 from refcomp.capture import attributes, calls, sourceless
 from refcomp.capture.containers import Containers
-from refcomp.capture.objects import Function, Handle, Instance, Method, Unusable, unwrapped
+from refcomp.capture.objects import (
+    Function,
+    Handle,
+    Instance,
+    Method,
+    Unusable,
+    is_thrown,
+    refuse_if_ours,
+    unwrapped,
+)
 from refcomp.capture.outside import Outside
+from refcomp.capture.scopes import Scope
+from refcomp.capture.state import Slot, State, reachable
 from refcomp.capture.statements import Closure
+from refcomp.capture.strategy import Retrace, Strategy
 from refcomp.errors import Location, RefcompError
-from refcomp.numpy_api.recorder import Recorder
-from refcomp.numpy_api.traced import Traced
+from refcomp.ir.types import Kind
+from refcomp.numpy_api.messages import record_raise
+from refcomp.numpy_api.python_scalars import negation, truth
+from refcomp.numpy_api.recorder import Recorder, TooLong
+from refcomp.numpy_api.traced import HostScalar, Traced
 
 MAX_DEPTH = 50  # each level takes a dozen of Python's 1,000 frames
 MAX_STEPS = 500_000  # a few seconds of interpreting
 
 
 class Tracer:
-    def __init__(self, location: Location, seen_ints: dict[str, int | None]) -> None:
+    def __init__(self, location: Location, strategy: Strategy) -> None:
+        self.strategy = strategy
         self._handles: dict[int, Handle] = {}
         self.recorder = _LocatingRecorder(self, location)
-        self.outside = Outside(self, seen_ints)
+        self.recorder.takes_variables = strategy.takes_variables
+        self.recorder.specialises_sizes = strategy.dynamic is False
+        self.outside = Outside(self)
         self.containers = Containers(self)
         self.recorder.namespace = self.handle(np)
         self.inlined: dict[int, Callable[..., Any]] = {}  # by the id of the stand-in
         self.has_sourceless = False
         self.line = self.last_return = location  # of the interpreter
+        self.assigned: dict[Slot, Location] = {}  # where each variable got its value
+        self.held: list[Any] = []  # the scopes of the calls in progress, and the like
+        self.is_returning = False  # the side of a branch that has just been traced
+        self.loops_met: list[ast.AST] = []
+        self.has_optional_loops = False  # that stayed loops, and could have been unrolled
         self._root_file = location.file
         self._depth = self._steps = 0
 
@@ -68,10 +92,49 @@ class Tracer:
         cls: type = getattr(type(x), "__stands_for__", type(x))
         return cls
 
-    def is_same(self, a: Any, b: Any) -> bool:
+    def is_same(self, a: Any, b: Any) -> Any:
+        """`a is b`."""
         if isinstance(a, Handle) or isinstance(b, Handle):
             return unwrapped(a) is unwrapped(b)
+        for x, other in ((a, b), (b, a)) if a is not b else ():
+            if isinstance(x, Traced) and not isinstance(x, HostScalar):
+                if x.python_type is bool and type(other) is bool:
+                    return truth(x) if other else negation(truth(x))
+                is_alike = self.type_of(other) is x.python_type
+                if is_alike and (
+                    x.kind is Kind.PYTHON
+                    or isinstance(other, Traced)
+                    and x.kind is Kind.ARRAY
+                    and other.storage in x.storage.aliases
+                ):
+                    raise _undecided_identity()
+            elif self.containers.is_frozen(x) and self.type_of(x) is self.type_of(other):
+                raise _undecided_identity()
         return self.outside.same(a, b)
+
+    def require_genuine(self, error: BaseException) -> None:
+        """Go on only if the plain function raises the same whenever the guards hold."""
+        refuse_if_ours(error)
+        is_about_sizes = isinstance(error, ValueError | TypeError | IndexError) and not is_thrown(
+            error
+        )
+        if is_about_sizes and self.outside.symbols.sources and self.strategy.dynamic is not False:
+            self.strategy.specialise()  # its message has the sizes in it, as NumPy's does
+            raise Retrace
+
+    def record_exception(self, error: BaseException) -> None:
+        """The program's own, so each call that gets here raises it."""
+        self.line = self.location_of(error)
+        self.require_genuine(error)
+        self.recorder.require_catchable(type(error))
+        record_raise(self.recorder, error)
+
+    def take_unseen(self, state: State, value: Any) -> set[int]:
+        """If the side that has ended returns, the containers that it leaves behind for good."""
+        is_returning, self.is_returning = self.is_returning, False
+        if not is_returning or self.has_sourceless:
+            return set()
+        return state.objects.keys() - reachable([self.held, value]).keys()
 
     def move_to(self, file: str, line: int, function: str) -> None:
         """Note the current line, unless it is a library's: errors name the user's."""
@@ -98,20 +161,22 @@ class Tracer:
     def count_step(self) -> None:
         self._steps += 1
         if self._steps > MAX_STEPS:
-            raise RefcompError(
+            raise TooLong(
                 f"Tracing has run {MAX_STEPS:,} Python statements, as loops are unrolled.",
                 "Compile the body of the loop, and call it from a plain Python loop.",
             )
 
     @contextlib.contextmanager
-    def inside_call(self) -> Iterator[None]:
+    def inside_call(self, scope: Scope) -> Iterator[None]:
         if self._depth >= MAX_DEPTH:
             raise too_deep()
         self._depth += 1
+        self.held.append(scope)
         try:
             yield
         finally:
             self._depth -= 1
+            self.held.pop()
 
     @contextlib.contextmanager
     def catching(self) -> Iterator[None]:
@@ -123,6 +188,13 @@ class Tracer:
             raise too_deep() from None
         finally:
             self.recorder.uncatchable = before
+
+
+def _undecided_identity() -> RefcompError:
+    return RefcompError(
+        "Whether these two are the same object depends on array values.",
+        "Compare them with ==, or keep a flag beside them.",
+    )
 
 
 def too_deep() -> RefcompError:

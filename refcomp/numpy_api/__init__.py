@@ -8,6 +8,7 @@ from refcomp.numpy_api import (  # noqa: F401 (importing a family registers it)
     creation,
     indexing,
     joining,
+    masks,
     operators,
     products,
     reductions,

@@ -11,14 +11,15 @@ import numpy as np
 from refcomp.errors import RefcompError
 from refcomp.ir import ops
 from refcomp.ir.types import Kind
+from refcomp.numpy_api.broadcasting import assignable
 from refcomp.numpy_api.dispatch import evaluate_now, leaves
-from refcomp.numpy_api.keys import assignable
 from refcomp.numpy_api.recorder import Recorder
 from refcomp.numpy_api.traced import (
     Foreign,
     Traced,
     as_array,
     concrete,
+    extent_of,
     lowerings,
     lowers,
     new,
@@ -26,7 +27,9 @@ from refcomp.numpy_api.traced import (
     probe,
     require_supported,
 )
-from refcomp.numpy_api.views import reshaped
+from refcomp.numpy_api.views import reshaped, shape_argument
+from refcomp.shapes.affine import Shape, Size, is_static, maximum
+from refcomp.shapes.environment import Relation
 
 Function = Callable[..., Any]
 
@@ -34,14 +37,21 @@ Function = Callable[..., Any]
 _EXACT_IN_FLOAT32 = 2**24
 
 
-def _checked_shape(shape: Any) -> tuple[int, ...]:
-    shape = concrete(shape)
+def _checked_shape(recorder: Recorder, shape: Any) -> Shape:
     if shape is None:
         raise TypeError("Use () not None as shape arguments")
-    return tuple(np.empty(shape, "V0").shape)
+    sizes = shape_argument(recorder, shape)
+    np.empty([size if isinstance(size, int) else 1 for size in sizes], "V0")
+    positive = [Relation(size, ">=", 0) for size in sizes]
+    recorder.require(positive, ValueError, "negative dimensions are not allowed")
+    return sizes
 
 
-def _fill(recorder: Recorder, shape: tuple[int, ...], like: Any, value: Any) -> Traced:
+def _small(shape: Shape) -> list[int]:
+    return [min(size, 2) if isinstance(size, int) else 2 for size in shape]
+
+
+def _fill(recorder: Recorder, shape: Shape, like: Any, value: Any) -> Traced:
     if value is None:
         return new(recorder.emit(ops.Empty(like.dtype, shape)), like)
     source = operand(recorder, value)
@@ -59,8 +69,8 @@ def _blank(
     *,
     device: Any = None,
 ) -> Traced:
-    shape = _checked_shape(shape)
-    like = probe(np.empty, [min(n, 2) for n in shape], dtype, order, device=device)
+    shape = _checked_shape(recorder, shape)
+    like = probe(np.empty, _small(shape), dtype, order, device=device)
     return _fill(recorder, shape, like, value)
 
 
@@ -76,8 +86,8 @@ def _blank_like(
     device: Any = None,
 ) -> Traced:
     model = as_array(recorder, a)
-    shape = model.shape if shape is None else _checked_shape(shape)
-    small = [min(n, 2) for n in shape]
+    shape = model.sizes if shape is None else _checked_shape(recorder, shape)
+    small = _small(shape)
     like = probe(
         np.empty_like, model, dtype, model.settled_order(order), shape=small, device=device
     )
@@ -108,6 +118,8 @@ def full_like(recorder: Recorder, a: Any, fill_value: Any, *args: Any, **kwargs:
 
 @lowers(np.arange)
 def arange(recorder: Recorder, *args: Any, **kwargs: Any) -> Any:
+    if (counted := _symbolic_range(recorder, args, kwargs)) is not None:
+        return counted
     args, kwargs = concrete((args, kwargs))
     dtype = require_supported(np.dtype(kwargs.get("dtype") or np.int64))
     if 1 <= len(args) <= 3 and set(kwargs) <= {"dtype"} and all(type(x) is int for x in args):
@@ -122,6 +134,35 @@ def arange(recorder: Recorder, *args: Any, **kwargs: Any) -> Any:
             term = term if numbers.step == 1 else term * numbers.step
             return new((term + numbers.start if numbers.start else term).astype(dtype))
     return evaluate_now(recorder, np.arange, *args, **kwargs)
+
+
+def _symbolic_range(recorder: Recorder, args: Any, kwargs: Any) -> Traced | None:
+    """`np.arange` of integers, of which the start or the stop is symbolic."""
+    is_whole = (type(x) is int or isinstance(x, Traced) and x.dtype.kind == "i" for x in args)
+    if not (1 <= len(args) <= 3 and set(kwargs) <= {"dtype"} and all(is_whole)):
+        return None
+    ends: list[Size] = [0, *(extent_of(recorder, x) for x in args[:2])]
+    if is_static(*ends):
+        return None
+    (start, stop), step = ends[-2:], concrete(args[2]) if args[2:] else 1
+    dtype = probe(np.arange, *args[:2], step, **kwargs).dtype
+    if dtype.kind == "b" or (dtype.kind not in "iu" and dtype.itemsize < 4):
+        return None
+    if dtype != np.int64:  # beyond these, NumPy's way of counting gives other numbers
+        most = np.iinfo(dtype).max if dtype.kind in "iu" else 2 ** np.finfo(dtype).nmant
+        least = 0 if dtype.kind == "u" else -most
+        limits = [
+            Relation(end, *limit)
+            for end in (start, stop)
+            for limit in ((">=", least), ("<=", most))
+        ]
+        message = f"np.arange with a symbolic end must stay within what {dtype} holds exactly."
+        recorder.require(limits, RefcompError, message)
+    length = ((stop - start) * (1 if step > 0 else -1) + abs(step) - 1) // abs(step)
+    is_plain = recorder.shapes.ensure(Relation(length, ">=", 0))
+    term = recorder.emit(ops.Iota(length if is_plain else maximum(length, 0)))
+    term = term if step == 1 else term * step
+    return new((term + start if start else term).astype(dtype))
 
 
 @lowers(np.array)
@@ -150,7 +191,7 @@ def array(
     else:
         source = _convert(operand(recorder, object), dtype, copy, order or "K")
     missing = concrete(ndmin) - source.ndim
-    return reshaped(source, (1,) * missing + source.shape) if missing > 0 else source
+    return reshaped(source, (1,) * missing + source.sizes) if missing > 0 else source
 
 
 def _convert(a: Traced, dtype: Any, copy: bool | None, order: str) -> Traced:
@@ -164,10 +205,14 @@ def _convert(a: Traced, dtype: Any, copy: bool | None, order: str) -> Traced:
     return new(a.converted(like.dtype), like)
 
 
-def _nested_shape(items: Any) -> tuple[int, ...]:
+def _nested_shape(items: Any) -> Shape:
     if not isinstance(items, list | tuple | range):
-        return items.shape if isinstance(items, Traced) else ()
+        return items.sizes if isinstance(items, Traced) else ()
     shapes = {_nested_shape(item) for item in items}
+    if len(shapes) > 1 and not all(is_static(*shape) for shape in shapes):
+        raise RefcompError(
+            "np.array needs its items to have sizes that are plainly equal.", "Use np.stack."
+        )
     if len(shapes) > 1:
         raise ValueError("setting an array element with a sequence: the shape is inhomogeneous")
     return (len(items), *(shapes.pop() if shapes else ()))
@@ -230,7 +275,7 @@ def scalar_type(recorder: Recorder, cls: type, value: Any) -> Any:
     """`np.float32(x)`."""
     x = operand(recorder, value)
     like = probe(cls, x)
-    return x if x.shape and like.dtype == x.dtype else new(x.converted(like.dtype), like)
+    return x if x.sizes and like.dtype == x.dtype else new(x.converted(like.dtype), like)
 
 
 @lowers(np.ndarray.fill)
@@ -246,7 +291,7 @@ def copyto(
 ) -> None:
     source, mask = operand(recorder, src), operand(recorder, where)
     probe(np.copyto, dst, source, casting, mask)
-    term = assignable(source.converted(dst.dtype), dst.shape)
+    term = assignable(source.converted(dst.dtype), dst.sizes)
     if where is not True:
-        term = assignable(mask.converted(np.dtype(bool)), dst.shape).select(term, dst.term)
+        term = assignable(mask.converted(np.dtype(bool)), dst.sizes).select(term, dst.term)
     dst.write(term)

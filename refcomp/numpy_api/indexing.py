@@ -13,14 +13,14 @@ from refcomp.ir import ops
 from refcomp.ir.ops.reductions import COMBINERS
 from refcomp.ir.terms import Term
 from refcomp.ir.types import BOOL, INT64, Kind, is_float
-from refcomp.numpy_api.chosen_rows import chosen_row
+from refcomp.numpy_api.broadcasting import assignable, retyped
 from refcomp.numpy_api.dispatch import on_host
 from refcomp.numpy_api.keys import (
     ALL,
     advanced_key,
-    assignable,
     basic_view,
     is_mask,
+    is_position,
     parse,
     require_matching,
     spelled_out,
@@ -51,13 +51,11 @@ def getitem(recorder: Recorder, a: Traced, key: Any) -> Traced:
     arrays = [item for item in items if isinstance(item, Traced)]
     if not arrays:
         view = basic_view(array, spelled_out(array, items))
-        is_element = not view.shape and not any(item is ... for item in items)
+        is_element = not view.sizes and not any(item is ... for item in items)
         return new(view.term, kind=Kind.SCALAR) if is_element else view
     advanced = advanced_key(array, spelled_out(array, items))
     gathered = recorder.emit(ops.Gather(), advanced.view.term, *advanced.indices)
     like = _probe_advanced(array, items)
-    if isinstance(like, np.ndarray) and all(index.kind is not Kind.ARRAY for index in arrays):
-        return chosen_row(advanced, gathered)
     return new(gathered.transpose(advanced.axes), like)
 
 
@@ -65,9 +63,9 @@ def _probe_advanced(a: Traced, items: list[Any]) -> Any:
     def shrink(item: Any) -> Any:
         if isinstance(item, Traced):
             return [np.zeros(1, int)] * item.ndim if is_mask(item) else [item.miniature() * 0]
-        return [0 if isinstance(item, int) else ALL if isinstance(item, slice) else item]
+        return [0 if is_position(item) else ALL if isinstance(item, slice) else item]
 
-    small = a.miniature() if a.size else np.ones([1] * a.ndim)
+    small = a.miniature() if a.count else np.ones([1] * a.ndim)
     masks = [item for item in items if is_mask(item)]
     key = [part for item in items for part in shrink(item)]
     return small[tuple(np.zeros(2, int) if masks and np.shape(k) == (1,) else k for k in key)]
@@ -108,7 +106,7 @@ def setitem(recorder: Recorder, a: Traced, key: Any, value: Any) -> None:
     if is_basic and isinstance(value, list | tuple) and len(term.shape) > rank:
         raise ValueError("setting an array element with a sequence.")
     if target is not None:
-        target.write(assignable(term, target.shape))
+        target.write(assignable(term, target.sizes))
     elif not (len(arrays) == 1 and is_mask(arrays[0][1]) and _filled_under_mask(a, items, term)):
         key = advanced_key(a, items, term)
         key.view.write(key.in_gather_order(term), *key.indices)
@@ -122,8 +120,9 @@ def _filled_under_mask(a: Traced, items: list[tuple[int, Any]], value: Term) -> 
         return False
     require_matching(a, axis, mask)
     target = basic_view(a, items)
-    value = assignable(value, target.shape[target.ndim - later_axes :])
-    target.write(mask.term.reshape(mask.shape + (1,) * later_axes).select(value, target.term))
+    value = assignable(value, target.sizes[target.ndim - later_axes :])
+    chosen = retyped(mask.term, a.sizes[axis : axis + mask.ndim])
+    target.write(chosen.reshape(chosen.shape + (1,) * later_axes).select(value, target.term))
     return True
 
 
@@ -148,12 +147,12 @@ def at(recorder: Recorder, ufunc: np.ufunc, a: Traced, indices: Any, b: Any = No
     items = spelled_out(a, parse(a, indices))
     key = advanced_key(a, items) if any(isinstance(x, Traced) for _, x in items) else None
     target = key.view if key else basic_view(a, items)
-    if values.ndim > len(key.shape if key else target.shape):
+    if values.ndim > len(key.shape if key else target.sizes):
         raise ValueError("array is not broadcastable to correct shape")
     if key:
         target.write(key.in_gather_order(term), *key.indices, combine=ufunc)
     else:
-        target.write(term.call(ufunc, target.term, assignable(term, target.shape)))
+        target.write(term.call(ufunc, target.term, assignable(term, target.sizes)))
 
 
 def _converts_first(ufunc: np.ufunc, a: Traced, values: Traced) -> bool:
@@ -172,11 +171,11 @@ def _converts_first(ufunc: np.ufunc, a: Traced, values: Traced) -> bool:
 @lowers(np.take, np.ndarray.take)
 def take(recorder: Recorder, a: Any, indices: Any, axis: Any = None, out: Any = None) -> Traced:
     array, index = as_array(recorder, a), as_array(recorder, indices)
-    if axis is None or not array.shape:
-        array, axis = reshaped(array, (array.size,)), axis or 0
+    if axis is None or not array.sizes:
+        array, axis = reshaped(array, (array.count,)), axis or 0
     if (
         isinstance(indices, Traced)
-        and index.shape
+        and index.sizes
         and not np.can_cast(index.dtype, INT64, "same_kind")
     ):
         raise TypeError(f"Cannot cast array data from {index.dtype!r} to {INT64!r}")
@@ -191,12 +190,12 @@ def take(recorder: Recorder, a: Any, indices: Any, axis: Any = None, out: Any = 
 def take_along_axis(recorder: Recorder, arr: Any, indices: Any, axis: Any = -1) -> Any:
     array, index = as_array(recorder, arr), as_array(recorder, indices)
     if axis is None:
-        array, axis = reshaped(array, (array.size,)), 0
+        array, axis = reshaped(array, (array.count,)), 0
     axis = normalize_axis_index(concrete(axis), array.ndim)
     if index.dtype.kind not in "iu":
         raise IndexError("`indices` must be an integer array")
     if index.ndim != array.ndim:
         raise ValueError("`indices` and `arr` must have the same number of dimensions")
-    counts = [recorder.emit(ops.Iota(n)) for n in array.shape]
+    counts = [recorder.emit(ops.Iota(n)) for n in array.sizes]
     key = [new(c.reshape((*c.shape, *[1] * (array.ndim - k - 1)))) for k, c in enumerate(counts)]
     return array[(*key[:axis], index, *key[axis + 1 :])]

@@ -12,18 +12,22 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from refcomp.ir import ops
 from refcomp.ir.steps import Slice
+from refcomp.numpy_api.broadcasting import are_equal, retyped
 from refcomp.numpy_api.recorder import Recorder
 from refcomp.numpy_api.traced import (
     Traced,
     as_array,
     concrete,
     deliver,
+    integer,
     lowerings,
     lowers,
     new,
     probe,
 )
 from refcomp.numpy_api.views import reshaped
+from refcomp.shapes.affine import minimum
+from refcomp.shapes.environment import Relation
 
 
 def _arrays(recorder: Recorder, sequence: Any) -> list[Any]:
@@ -47,18 +51,19 @@ def concatenate(
     wanted = dtype if out is None else out.dtype
     like = probe(np.concatenate, given, axis, dtype=wanted, casting=casting)
     if axis is None:
-        pieces, axis = [reshaped(piece, (piece.size,)) for piece in pieces], 0
+        pieces, axis = [reshaped(piece, (piece.count,)) for piece in pieces], 0
     axis = normalize_axis_index(axis, pieces[0].ndim)
-    if len({piece.shape[:axis] + piece.shape[axis + 1 :] for piece in pieces}) > 1:
-        raise ValueError(
-            "all the input array dimensions except for the concatenation axis must match exactly, "
-            f"but the shapes are {', '.join(str(piece.shape) for piece in pieces)}"
-        )
-    bounds = [0, *itertools.accumulate(piece.shape[axis] for piece in pieces)]
-    shape = (*pieces[0].shape[:axis], bounds[-1], *pieces[0].shape[axis + 1 :])
+    what = "all the input array dimensions except for the concatenation axis must match exactly"
+    first, *others = (piece.sizes[:axis] + piece.sizes[axis + 1 :] for piece in pieces)
+    if not all(are_equal(recorder, first, other, ValueError, what) for other in others):
+        shapes = ", ".join(str(piece.sizes) for piece in pieces)
+        raise ValueError(f"{what}, but the shapes are {shapes}")
+    bounds = [0, *itertools.accumulate(piece.sizes[axis] for piece in pieces)]
+    shape = (*pieces[0].sizes[:axis], bounds[-1], *pieces[0].sizes[axis + 1 :])
     result = new(recorder.emit(ops.Empty(like.dtype, shape)), like)
     for piece, start, stop in zip(pieces, bounds, bounds[1:]):
-        result.through(Slice.along(shape, axis, start, stop)).write(piece.converted(like.dtype))
+        part = result.through(Slice.along(shape, axis, start, stop))
+        part.write(retyped(piece.converted(like.dtype), part.sizes))
     return result if out is None else deliver(result.term, like, out)
 
 
@@ -67,8 +72,9 @@ def stack(recorder: Recorder, arrays: Any, axis: Any = 0, out: Any = None, **opt
     pieces = _arrays(recorder, arrays)
     if not pieces:
         raise ValueError("need at least one array to stack")
-    if len({piece.shape for piece in pieces}) > 1:
-        raise ValueError("all input arrays must have the same shape")
+    what = "all input arrays must have the same shape"
+    if not all(are_equal(recorder, pieces[0].sizes, p.sizes, ValueError, what) for p in pieces):
+        raise ValueError(what)
     axis = normalize_axis_index(concrete(axis), pieces[0].ndim + 1)
     return concatenate(recorder, [np.expand_dims(p, axis) for p in pieces], axis, out, **options)
 
@@ -91,7 +97,7 @@ def dstack(recorder: Recorder, tup: Any) -> Any:
 
 @lowers(np.column_stack)
 def column_stack(recorder: Recorder, tup: Any) -> Any:
-    pieces = [p if p.ndim > 1 else reshaped(p, (p.size, 1)) for p in _arrays(recorder, tup)]
+    pieces = [p if p.ndim > 1 else reshaped(p, (p.count, 1)) for p in _arrays(recorder, tup)]
     return concatenate(recorder, pieces, 1)
 
 
@@ -108,13 +114,20 @@ def _split(
     *args: Any,
     **kwargs: Any,
 ) -> list[Any]:
-    array, cuts = as_array(recorder, ary), concrete(indices_or_sections)
-    args, kwargs = concrete((args, kwargs))
-    phantoms = function(array.phantom(), cuts, *args, **kwargs)
+    array, (args, kwargs) = as_array(recorder, ary), concrete((args, kwargs))
+    probe(function, array, 1, *args, **kwargs)
     fixed = {np.vsplit: 0, np.hsplit: min(array.ndim - 1, 1), np.dsplit: 2}
     axis = fixed.get(function, [*args, kwargs.get("axis", 0)][0]) % array.ndim
-    if np.ndim(cuts) == 0:
-        cuts = list(itertools.accumulate(piece.shape[axis] for piece in phantoms[:-1]))
+    cuts = indices_or_sections
+    if not isinstance(cuts, list | tuple) and np.ndim(cuts) == 0:
+        count, length = concrete(cuts), array.sizes[axis]
+        (function if function is np.array_split else np.split)(np.empty(0), count)
+        each, extra = length // int(count), length % int(count)
+        if function is not np.array_split:
+            message = "array split does not result in an equal division"
+            recorder.require([Relation(extra, "==", 0)], ValueError, message)
+            extra = 0
+        cuts = [integer(recorder, each * k + minimum(extra, k)) for k in range(1, int(count))]
     bounds = [0, *cuts, None]
     return [array[(*[slice(None)] * axis, slice(a, b))] for a, b in zip(bounds, bounds[1:])]
 

@@ -10,10 +10,19 @@ from typing import Any
 import numpy as np
 
 from refcomp.errors import RefcompError
-from refcomp.ir.types import FLOAT64, Kind
-from refcomp.numpy_api import python_scalars
+from refcomp.ir.types import Kind
+from refcomp.numpy_api import integers, messages, python_scalars
 from refcomp.numpy_api.dispatch import call, is_on_host, on_host
-from refcomp.numpy_api.traced import Foreign, HostScalar, Traced, concrete, new, operand
+from refcomp.numpy_api.traced import (
+    Foreign,
+    HostScalar,
+    Traced,
+    concrete,
+    integer,
+    new,
+    operand,
+    specialised,
+)
 
 _ARITHMETIC = {
     "add": np.add,
@@ -56,6 +65,15 @@ def _operate(name: str, ufunc: Any, self: Traced, *operands: Any, out: Any = Non
     python_operator: Any = {"divmod": divmod, "pow": pow}.get(name) or getattr(
         operator, f"__{name}__"
     )
+    if all(map(integers.is_integer, operands)):
+        if (result := integers.operate(self.recorder, name, *operands)) is not NotImplemented:
+            return result
+    if (
+        name in ("eq", "ne")
+        and self.kind is Kind.PYTHON
+        and any(x is None or type(x) is str for x in operands)
+    ):
+        return name == "ne"
     if all(map(is_on_host, operands)):
         return on_host(python_operator, *operands)
     if self.kind is not Kind.ARRAY and any(isinstance(x, list | tuple) for x in operands):
@@ -135,14 +153,15 @@ def __array__(self: Traced, dtype: Any = None, copy: Any = None) -> Any:
 
 @_method
 def __len__(self: Traced) -> int:
-    return len(self.phantom() if self.kind is Kind.ARRAY else self.miniature())
+    len(self.miniature())
+    return specialised(self.recorder, self.sizes[0])
 
 
 @_method
 def __iter__(self: Traced) -> Iterator[Any]:
-    if not self.shape:
+    if not self.sizes:
         iter(self.miniature())  # raises NumPy's TypeError
-    return (self[i] for i in range(self.shape[0]))
+    return (self[i] for i in range(__len__(self)))
 
 
 @_method
@@ -168,6 +187,8 @@ def _define_conversion(name: str, convert: Callable[..., Any], purpose: str) -> 
     def method(self: Traced, *args: Any) -> Any:
         if purpose != "text":
             convert(self.miniature(), *args)  # NumPy's TypeError comes before our refusal
+        elif mark := messages.mark(self, lambda x: convert(x, *args)):
+            return mark
         return convert(self.concrete(purpose), *args)
 
     _define(name, method)
@@ -181,16 +202,9 @@ _define_conversion("__round__", round, "a Python number")
 _define_conversion("__format__", format, "text")
 _define_conversion("__str__", str, "text")
 _define_conversion("__repr__", repr, "text")
+_define("shape", property(lambda self: tuple(integer(self.recorder, n) for n in self.sizes)))
+_define("size", property(lambda self: integer(self.recorder, self.count)))
 _define("__copy__", lambda self: self.copy(order="K") if self.kind is Kind.ARRAY else self)
-
-
-def to_python(x: Traced, convert: Callable[[Any], Any]) -> Any:
-    """`float(x)`, `x.item()` and their kin. Only a float can wait until run time."""
-    if isinstance(x, HostScalar):
-        return x.compute(convert, x)
-    if type(convert(x.miniature())) is float and not x.is_known():
-        return new(x.term.reshape(()).astype(FLOAT64), kind=Kind.PYTHON)
-    return convert(x.concrete("a Python int or bool"))
 
 
 def item(x: Any) -> Any:
@@ -199,10 +213,10 @@ def item(x: Any) -> Any:
 
 def _item_at(x: Any, *at: Any) -> Any:
     if at:
-        x.phantom().item(*(at := concrete(at)))
         at = at[0] if isinstance(at[0], tuple) else at
+        np.ones([1] * x.ndim).item(*[0] * len(at))
         x = x.ravel()[at] if len(at) == 1 else x[at]
-    return to_python(x, item)
+    return python_scalars.to_python(x, item)
 
 
 _PROPERTIES: dict[str, Callable[[Any], Any]] = {
@@ -212,7 +226,9 @@ _PROPERTIES: dict[str, Callable[[Any], Any]] = {
     "itemsize": lambda x: x.dtype.itemsize,
     "nbytes": lambda x: x.size * x.dtype.itemsize,
     "item": lambda x: functools.partial(_item_at, x),
-    "tolist": lambda x: lambda: [row.tolist() for row in x] if x.shape else to_python(x, item),
+    "tolist": lambda x: (
+        lambda: [row.tolist() for row in x] if x.sizes else python_scalars.to_python(x, item)
+    ),
 }
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 import numpy as np
@@ -11,19 +10,12 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from refcomp.ir import ops
 from refcomp.ir.terms import Term
 from refcomp.ir.types import DType, is_half
+from refcomp.numpy_api.broadcasting import are_equal, broadcast_shapes, fitted
 from refcomp.numpy_api.dispatch import call
 from refcomp.numpy_api.recorder import Recorder
-from refcomp.numpy_api.traced import (
-    Traced,
-    as_array,
-    broadcast_shapes,
-    concrete,
-    deliver,
-    lowers,
-    new,
-    probe,
-)
-from refcomp.numpy_api.views import reshaped
+from refcomp.numpy_api.traced import Traced, as_array, concrete, deliver, lowers, new, probe
+from refcomp.numpy_api.views import reshaped, resized
+from refcomp.shapes import affine
 
 
 def _product(a: Term, b: Term, dtype: DType) -> Term:
@@ -36,33 +28,51 @@ def _product(a: Term, b: Term, dtype: DType) -> Term:
 def matmul(recorder: Recorder, x1: Any, x2: Any, out: Any = None) -> Traced:
     a, b = as_array(recorder, x1), as_array(recorder, x2)
     (out,) = out if isinstance(out, tuple) else (out,)
-    if a.shape and b.shape and (inner := b.shape[max(b.ndim - 2, 0)]) != a.shape[-1]:
-        raise ValueError(
-            "matmul: Input operand 1 has a mismatch in its core dimension 0, with gufunc "
-            f"signature (n?,k),(k,m?)->(n?,m?) (size {inner} is different from {a.shape[-1]})"
+    if a.sizes and b.sizes:
+        what, axis = (
+            "matmul: Input operand 1 has a mismatch in its core dimension 0",
+            max(b.ndim - 2, 0),
         )
+        if not are_equal(recorder, a.sizes[-1:], (inner := b.sizes[axis],), ValueError, what):
+            raise ValueError(
+                f"{what}, with gufunc signature (n?,k),(k,m?)->(n?,m?) "
+                f"(size {inner} is different from {a.sizes[-1]})"
+            )
+        a, b = _with_common_sizes(a, b, [a.ndim - 1], [axis])
     like, dtype = probe(np.matmul, a, b, out=out), probe(np.matmul, a, b).dtype
-    batch = broadcast_shapes(a.shape[:-2], b.shape[:-2])
-    left = a.term if a.ndim > 1 else a.term.reshape((1, a.size))
-    right = b.term if b.ndim > 1 else b.term.reshape((b.size, 1))
-    shape = batch + a.shape[-2:-1] + (b.shape[-1:] if b.ndim > 1 else ())
+    batch = broadcast_shapes(recorder, a.sizes[:-2], b.sizes[:-2])
+    left = a.term if a.ndim > 1 else a.term.reshape((1, a.count))
+    right = b.term if b.ndim > 1 else b.term.reshape((b.count, 1))
+    shape = batch + a.sizes[-2:-1] + (b.sizes[-1:] if b.ndim > 1 else ())
+    left, right = (fitted(x, batch + x.shape[-2:]) for x in (left, right))
     product = _product(left, right, dtype).reshape(shape)
-    if out is not None and broadcast_shapes(shape, out.shape) == out.shape:
+    if out is not None and broadcast_shapes(recorder, out.sizes, shape) == out.sizes:
         core = len(shape) - len(batch)
-        product = product.broadcast_to(out.shape[: out.ndim - core] + shape[len(batch) :])
+        wider = out.sizes[: out.ndim - core] + shape[len(batch) :]
+        product = fitted(product, wider).broadcast_to(wider)
     return deliver(product, like, out)
+
+
+def _with_common_sizes(a: Traced, b: Traced, a_axes: Any, b_axes: Any) -> tuple[Traced, Traced]:
+    """Of each pair of equal sizes, both arrays get the one that is static, if one is."""
+    a_sizes, b_sizes = list(a.sizes), list(b.sizes)
+    for i, j in zip(a_axes, b_axes):
+        a_sizes[i] = b_sizes[j] = b_sizes[j] if isinstance(b_sizes[j], int) else a_sizes[i]
+    return resized(a, a_sizes), resized(b, b_sizes)
 
 
 def _contract(a: Traced, b: Traced, a_axes: Any, b_axes: Any, dtype: DType) -> Term:
     """Sum over pairs of axes, as one product of two matrices."""
-    if [a.shape[axis] for axis in a_axes] != [b.shape[axis] for axis in b_axes]:
-        raise ValueError(f"shapes {a.shape} and {b.shape} not aligned")
+    paired = tuple(a.sizes[axis] for axis in a_axes), tuple(b.sizes[axis] for axis in b_axes)
+    if not are_equal(a.recorder, *paired, ValueError, "shapes not aligned"):
+        raise ValueError(f"shapes {a.sizes} and {b.sizes} not aligned")
+    a, b = _with_common_sizes(a, b, a_axes, b_axes)
     a_rest = [axis for axis in range(a.ndim) if axis not in a_axes]
     b_rest = [axis for axis in range(b.ndim) if axis not in b_axes]
-    rows, columns = [a.shape[axis] for axis in a_rest], [b.shape[axis] for axis in b_rest]
-    inner = math.prod(a.shape[axis] for axis in a_axes)
-    left = a.term.transpose([*a_rest, *a_axes]).reshape((math.prod(rows), inner))
-    right = b.term.transpose([*b_axes, *b_rest]).reshape((inner, math.prod(columns)))
+    rows, columns = [a.sizes[axis] for axis in a_rest], [b.sizes[axis] for axis in b_rest]
+    inner = affine.product(a.sizes[axis] for axis in a_axes)
+    left = a.term.transpose([*a_rest, *a_axes]).reshape((affine.product(rows), inner))
+    right = b.term.transpose([*b_axes, *b_rest]).reshape((inner, affine.product(columns)))
     return _product(left, right, dtype).reshape(rows + columns)
 
 
@@ -72,31 +82,31 @@ def dot(recorder: Recorder, a: Any, b: Any, out: Any = None) -> Any:
     like = probe(np.dot, a, b, out)
     if out is not None and not out.layout.is_dense():
         raise ValueError("output array is not acceptable (must be a C-Array)")
-    if a.shape and b.shape:
+    if a.sizes and b.sizes:
         product = _contract(a, b, [a.ndim - 1], [max(b.ndim - 2, 0)], like.dtype)
     else:
         product = a.converted(like.dtype) * b.converted(like.dtype)
     result = deliver(product, like, out)
-    return result if result.shape or out is None else result[()]
+    return result if result.sizes or out is None else result[()]
 
 
 @lowers(np.inner)
 def inner(recorder: Recorder, a: Any, b: Any) -> Any:
     a, b = as_array(recorder, a), as_array(recorder, b)
-    return dot(recorder, a, b.swapaxes(-1, -2) if a.shape and b.ndim > 1 else b)
+    return dot(recorder, a, b.swapaxes(-1, -2) if a.sizes and b.ndim > 1 else b)
 
 
 @lowers(np.vdot)
 def vdot(recorder: Recorder, a: Any, b: Any) -> Any:
     a, b = as_array(recorder, a), as_array(recorder, b)
-    return dot(recorder, reshaped(a, (a.size,)), reshaped(b, (b.size,)))
+    return dot(recorder, reshaped(a, (a.count,)), reshaped(b, (b.count,)))
 
 
 @lowers(np.outer)
 def outer(recorder: Recorder, a: Any, b: Any, out: Any = None) -> Any:
     a, b = as_array(recorder, a), as_array(recorder, b)
     return call(
-        recorder, np.multiply, (reshaped(a, (a.size, 1)), reshaped(b, (1, b.size))), {"out": out}
+        recorder, np.multiply, (reshaped(a, (a.count, 1)), reshaped(b, (1, b.count))), {"out": out}
     )
 
 

@@ -1,4 +1,4 @@
-"""Arithmetic on a Python float that came out of an array, such as `float(x.sum())`.
+"""Python floats and bools that come out of arrays, such as `float(x.sum())`, and the `math` module.
 
 Python raises where NumPy gives infinity or NaN, so these add run-time checks.
 """
@@ -6,61 +6,132 @@ Python raises where NumPy gives infinity or NaN, so these add run-time checks.
 from __future__ import annotations
 
 import math
-import operator
 from typing import Any
 
 import numpy as np
 
 from refcomp.errors import RefcompError
 from refcomp.ir.ops.elementwise import COMPARISONS
-from refcomp.ir.types import FLOAT64, Kind
-from refcomp.numpy_api.dispatch import on_host
-from refcomp.numpy_api.traced import HostScalar, Traced, new
+from refcomp.ir.terms import Term
+from refcomp.ir.types import BOOL, FLOAT64, INT64, Kind, is_float
+from refcomp.numpy_api.broadcasting import recorder_of
+from refcomp.numpy_api.integers import TOO_LARGE, compare
+from refcomp.numpy_api.recorder import Recorder
+from refcomp.numpy_api.traced import Condition, HostScalar, Traced, integer, new, operand
+from refcomp.shapes.environment import Relation
 
 _NEVER_RAISE = [np.add, np.subtract, np.multiply, np.negative, np.positive, np.absolute]
-_MATH_NAMES = "sqrt exp expm1 log log2 log10 log1p sin cos tan sinh cosh tanh fabs"
+_DIVISIONS = {
+    np.divide: "float division by zero",
+    np.floor_divide: "float floor division by zero",
+    np.remainder: "float modulo by zero",
+}
+_MATH_NAMES = """sqrt exp exp2 expm1 log log2 log10 log1p sin cos tan sinh cosh tanh fabs cbrt asin
+    acos atan asinh acosh atanh degrees radians isnan isinf isfinite atan2 hypot copysign fmod pow"""
 _MATH = {getattr(math, name): getattr(np, name) for name in _MATH_NAMES.split()}
-_CAN_OVERFLOW = [np.exp, np.expm1, np.sinh, np.cosh]
+_CAN_OVERFLOW = [np.exp, np.exp2, np.expm1, np.sinh, np.cosh, np.power]
+_ROUNDINGS = {int: np.trunc, round: np.rint, math.floor: np.floor, math.ceil: np.ceil}
+_ROUNDINGS[math.trunc] = np.trunc
 
 
-def operate(ufunc: np.ufunc, *operands: Traced) -> Traced:
-    is_square = (
-        ufunc is np.power
-        and isinstance(operands[1], HostScalar)
-        and on_host(operator.eq, operands[1], 2)
-    )
-    is_float = any(x.dtype == FLOAT64 for x in operands)
-    if not is_float or not (is_square or ufunc in (np.divide, *_NEVER_RAISE, *COMPARISONS)):
-        raise _unsupported(f"Python's {ufunc.__name__}")
+def operate(ufunc: np.ufunc, *operands: Traced) -> Any:
+    if ufunc in (np.bitwise_and, np.bitwise_or, np.bitwise_xor):
+        if all(x.dtype == BOOL for x in operands):
+            return Condition(operands[0].term.call(ufunc, *(x.term for x in operands)))
+    if ufunc is np.divmod:
+        return operate(np.floor_divide, *operands), operate(np.remainder, *operands)
+    if ufunc not in (np.power, *_DIVISIONS, *_NEVER_RAISE, *COMPARISONS):
+        raise TypeError(f"unsupported operand type(s) for {ufunc.__name__}: 'float'")
     terms = [x.converted(FLOAT64) for x in operands]
     result, recorder = terms[0].call(ufunc, *terms), operands[0].recorder
-    if ufunc is np.divide:
-        recorder.check(terms[1].differs(0), ZeroDivisionError, "float division by zero")
-    if is_square:
-        overflows = result.call(np.isinf) & terms[0].call(np.isfinite)
-        recorder.check(~overflows, OverflowError, "Numerical result out of range")
+    if ufunc in _DIVISIONS and not _is_nonzero(operands[1]):
+        recorder.check(terms[1].differs(0), ZeroDivisionError, _DIVISIONS[ufunc])
+    if ufunc is np.power:
+        _check_power(result, *terms)
     return new(result, kind=Kind.PYTHON)
 
 
-def call_math(function: Any, *args: Any) -> Traced:
+def _is_nonzero(x: Traced) -> bool:
+    return x.dtype == INT64 and x.recorder.shapes.proves(Relation(x.as_size(), "!=", 0))
+
+
+def _check_power(result: Term, base: Term, exponent: Term) -> None:
+    check, finite = recorder_of(result).check, base.call(np.isfinite) & exponent.call(np.isfinite)
+    message = "0.0 cannot be raised to a negative power"
+    check(~(finite & base.equals(0) & (exponent < 0)), ZeroDivisionError, message)
+    message = "A negative Python float to a fractional power is complex, which is not supported."
+    check(~(finite & result.call(np.isnan)), RefcompError, message)
+    check(~(finite & result.call(np.isinf)), OverflowError, "Numerical result out of range")
+
+
+def only_element(x: Traced) -> Term:
+    """Of an array that is converted to a number."""
+    message = "only an array of size 1 can be converted to a Python scalar, not one of size {}"
+    if any(not isinstance(size, int) for size in x.sizes):
+        x.recorder.require([Relation(x.count, "==", 1)], ValueError, message, x.count)
+    return x.term.reshape(())
+
+
+def truth(x: Any) -> bool | Condition:
+    """`bool(x)`, which may have to wait until run time."""
+    if isinstance(x, Condition) and not x.is_known():
+        return x
+    if isinstance(x, Traced) and x.kind is Kind.PYTHON and x.dtype == INT64:
+        return compare(x.recorder, Relation(x.as_size(), "!=", 0))
+    if not isinstance(x, Traced) or isinstance(x, HostScalar) or x.is_known():
+        return bool(x)
+    bool(x.miniature(unknown=1))  # NumPy's error for several elements
+    return Condition(only_element(x).astype(BOOL))
+
+
+def negation(test: bool | Condition) -> bool | Condition:
+    if isinstance(test, bool):
+        return not test
+    return Condition(~test.term, test.if_false, test.if_true)
+
+
+def to_python(x: Traced, convert: Any) -> Any:
+    """`float(x)`, `int(x)`, `x.item()` and their kin."""
+    if isinstance(x, HostScalar):
+        return x.compute(convert, x)
+    if x.is_known():
+        return convert(x.concrete())
+    wanted = type(convert(x.miniature(unknown=1)))
+    if wanted is bool:
+        return truth(x)
+    term, recorder = only_element(x), x.recorder
+    if wanted is float:
+        return new(term.astype(FLOAT64), kind=Kind.PYTHON)
+    if not is_float(x.dtype):
+        if x.dtype == np.uint64:
+            recorder.check(term < 2**63, OverflowError, TOO_LARGE)
+        return integer(recorder, (new(term, kind=Kind.SCALAR) if x.sizes else x).as_size())
+    whole = term.astype(FLOAT64).call(_ROUNDINGS[convert])
+    recorder.check(whole.equals(whole), ValueError, "cannot convert float NaN to integer")
+    recorder.check(abs(whole) < np.inf, OverflowError, "cannot convert float infinity to integer")
+    recorder.check((whole >= -(2.0**63)) & (whole < 2.0**63), OverflowError, TOO_LARGE)
+    return integer(recorder, recorder.bind(whole.astype(INT64)))
+
+
+def call_math(recorder: Recorder, function: Any, *args: Any) -> Any:
     """A function of the `math` module."""
-    if function not in _MATH or len(args) != 1:
-        raise _unsupported(f"math.{function.__name__}")
-    (argument,), ufunc = args, _MATH[function]
-    float(argument.miniature())  # an array of several elements is a TypeError
-    x = argument.term.reshape(()).astype(FLOAT64)
-    y = x.call(ufunc)
-    invalid = y.call(np.isnan) & ~x.call(np.isnan)
-    infinite = y.call(np.isinf) & x.call(np.isfinite)
-    if ufunc in _CAN_OVERFLOW:
-        argument.recorder.check(~infinite, OverflowError, "math range error")
-    else:
-        argument.recorder.check(~(invalid | infinite), ValueError, "math domain error")
+    if function in _ROUNDINGS and len(args) == 1:
+        return to_python(args[0], function)
+    if function is math.log and len(args) == 2:
+        return call_math(recorder, math.log, args[0]) / call_math(recorder, math.log, args[1])
+    if function not in _MATH or len(args) != _MATH[function].nin:
+        raise RefcompError(
+            f"math.{function.__name__} is not supported on a number that is computed at run time.",
+            "Keep the value a NumPy scalar, and use the NumPy function.",
+        )
+    ufunc = _MATH[function]
+    terms = [operand(recorder, to_python(operand(recorder, x), float)).term for x in args]
+    y = terms[0].call(ufunc, *terms)
+    if y.dtype == FLOAT64 and ufunc not in (np.hypot, np.degrees):
+        invalid = y.call(np.isnan) & ~terms[0].call(np.isnan) & ~terms[-1].call(np.isnan)
+        infinite = y.call(np.isinf) & terms[0].call(np.isfinite) & terms[-1].call(np.isfinite)
+        is_pole = infinite & terms[0].equals(0) if ufunc in _CAN_OVERFLOW else infinite
+        recorder.check(~(invalid | is_pole), ValueError, "math domain error")
+        if ufunc in _CAN_OVERFLOW:
+            recorder.check(~infinite, OverflowError, "math range error")
     return new(y, kind=Kind.PYTHON)
-
-
-def _unsupported(what: str) -> RefcompError:
-    return RefcompError(
-        f"{what} is not supported on a number that comes from an array.",
-        "Keep the value a NumPy scalar, and use the NumPy function.",
-    )

@@ -2,19 +2,56 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
+import itertools
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from refcomp.errors import Location, RefcompError
 from refcomp.ir import ops
-from refcomp.ir.graph import Builder, Op, Value
+from refcomp.ir.graph import Builder, Graph, Node, Op, Value, subgraph
 from refcomp.ir.layout import Layout
 from refcomp.ir.terms import Term
 from refcomp.ir.types import INT64, Array, Kind
+from refcomp.shapes.affine import GREATEST, LEAST, Affine, Size, Variable, variables
+from refcomp.shapes.environment import Facts, Relation, ShapeEnvironment
 
-# Loops are unrolled, and a graph of this size already takes many seconds to compile.
+# A graph of this size already takes many seconds to compile.
 MAX_NODES = 50_000
+
+_UFUNCS = {"<": np.less, "<=": np.less_equal, ">": np.greater, ">=": np.greater_equal}
+_UFUNCS |= {"==": np.equal, "!=": np.not_equal}
+
+
+class TooLong(RefcompError):
+    """Unrolling has gone too far."""
+
+
+@dataclass(eq=False)
+class Region:
+    """The function's body, or that of a branch or a loop."""
+
+    is_loop: bool = False
+    nodes: list[Node] = field(default_factory=list)
+    defined: set[Value | Variable | None] = field(default_factory=set)
+    facts: Facts = field(default_factory=Facts)
+    memo: dict[Any, Any] = field(default_factory=dict)
+
+    def define(self, *values: Value) -> None:
+        self.defined.update(values, (value.variable for value in values if value.variable))
+
+    def defines(self, *sizes: Size) -> bool:
+        return not self.defined.isdisjoint(variables(*sizes))
+
+    def taken(self, outputs: Sequence[Value] = ()) -> list[Value]:
+        """What it uses of the regions around it."""
+        used = [*(operand for node in self.nodes for operand in node.operands), *outputs]
+        return [value for value in dict.fromkeys(used) if value not in self.defined]
 
 
 class Recorder(Builder):
@@ -22,54 +59,188 @@ class Recorder(Builder):
         super().__init__(location)
         self.namespace: Any = np  # what the traced program is given for the numpy module
         self.uncatchable = ""  # set inside `try`, where a run-time error could not be handled
-        self._roots: dict[Value, Value] = {}  # for each view, the value that owns the memory
-        self._claimed: dict[Value, Layout] = {}  # the values that own memory
+        self.shapes = ShapeEnvironment()
+        self.host_integer: Callable[[Size], Any] = int  # the stand-in for a backed size
+        self.takes_variables = True  # whether the emitter does
+        self.specialises_sizes = False
+        self.regions = [Region(nodes=self.nodes)]
+        self.ended: set[Value | Variable | None] = set()  # defined by a region that is over
+        self.count = 0  # of the nodes so far, in all regions
         self.writes = 0
         self.written: set[Value] = set()
-        # For each value that no input affects, the positions of the nodes that made and wrote it.
-        self._history: dict[Value, list[int]] = {}
+        self.stale: set[Value] = set()  # copies of memory that has since been written
+        self.chosen_from: set[Value] = set()  # memory of which there are such copies
+        self.consulted: set[Value] = set()  # known values that tracing has looked into
+        self.has_large_integers = False  # Python ints were multiplied, and may leave 64 bits
+        self.deferred: list[Any] | None = None  # see `messages`
+        self._roots: dict[Value, Value] = {}  # for each view, the value that owns the memory
+        self._claimed: dict[Value, Layout] = {}  # the values that own memory
+        # For each value that no input affects, the nodes that made and wrote it, numbered.
+        self._history: dict[Value, list[tuple[int, Node]]] = {}
         self._spoiled: set[Value] = set()  # those that were later written with an unknown value
+        self._serials = itertools.count()
 
     def emit(self, op: Op, *operands: Term) -> Term:
         return Term(self, self.add(op, *(operand.value for operand in operands)))
 
     def add(self, op: Op, *operands: Value, kind: Kind = Kind.ARRAY) -> Value:
-        if len(self.nodes) >= MAX_NODES:
-            raise RefcompError(
+        if self.count >= MAX_NODES:
+            raise TooLong(
                 f"The program is longer than {MAX_NODES:,} operations once its loops are unrolled.",
                 "Compile the body of the loop, and call it from a plain Python loop.",
             )
         result = super().add(op, *operands, kind=kind)
-        if all(map(self.is_known, operands)):
-            self._history[result] = [len(self.nodes) - 1]
+        self._admit(node := self.nodes[-1])
+        if all(map(self.is_known, operands)) and not node.variables:
+            self._history[result] = [(next(self._serials), node)]
         if isinstance(op, ops.View):
-            self._roots[result] = self._root(operands[0])
+            self._roots[result] = self.root(operands[0])
         return result
 
     def add_effect(self, op: Op, *operands: Value) -> None:
         super().add_effect(op, *operands)
+        self._admit(node := self.nodes[-1])
         if isinstance(op, ops.Write | ops.WriteAt):
-            self.written.add(root := self._root(operands[0]))
-            if all(map(self.is_known, operands)):
-                self._history[root].append(len(self.nodes) - 1)
+            self.written.add(root := self.root(operands[0]))
+            if all(map(self.is_known, operands)) and root in self.regions[-1].defined:
+                self._history[root].append((next(self._serials), node))
             else:
                 self._spoiled.add(root)
 
+    def add_node(self, op: Op, operands: Sequence[Value], results: Sequence[Value]) -> None:
+        self.nodes.append(Node(op, tuple(operands), tuple(results), self.location))
+        self._admit(self.nodes[-1])
+
+    def _admit(self, node: Node) -> None:
+        self.count += 1
+        if self.ended and not self.ended.isdisjoint([*node.operands, *node.variables]):
+            raise RefcompError(
+                "This uses a value from inside a branch or a loop that has ended.",
+                "Assign it to a variable there, and not to something a function closes over.",
+            )
+        self.regions[-1].define(*node.results)
+
+    @contextlib.contextmanager
+    def inside(self, region: Region) -> Iterator[None]:
+        """Record into the region, which may have been entered before."""
+        self.require_dynamic()
+        self.regions.append(region)
+        self.nodes = region.nodes
+        try:
+            with self.shapes.scope(region.facts):
+                yield
+        finally:
+            self.regions.pop()
+            self.nodes = self.regions[-1].nodes
+
+    @contextlib.contextmanager
+    def before_region(self) -> Iterator[None]:
+        """Record ahead of the branch or the loop that is being traced."""
+        inner = self.regions.pop()
+        self.nodes = self.regions[-1].nodes
+        try:
+            yield
+        finally:
+            self.regions.append(inner)
+            self.nodes = inner.nodes
+
+    def require_dynamic(self) -> None:
+        if not self.takes_variables:
+            raise RefcompError(
+                "This depends on values that are only known at run time, and the chosen back end "
+                "takes no branches, loops or symbolic sizes.",
+                "Use backend='auto'.",
+            )
+
+    def absorb(self, region: Region) -> None:
+        """Go on as if the region's nodes had been recorded here."""
+        self.nodes += region.nodes
+        self.regions[-1].defined |= region.defined
+        self.regions[-1].memo |= region.memo
+        self.shapes.facts.extend(region.facts)
+
+    def close(self, region: Region, name: str, inputs: list[Value], outputs: list[Value]) -> Graph:
+        self.ended |= region.defined
+        return subgraph(name, inputs, region.nodes, outputs, self.location)
+
+    def add_branch(
+        self,
+        condition: Term,
+        arms: Sequence[tuple[Region, list[Value]]],
+        results: Sequence[Value] = (),
+    ) -> None:
+        """`arms` are the regions for true and for false, each with its outputs."""
+        taken = list(dict.fromkeys(x for region, outputs in arms for x in region.taken(outputs)))
+        true, false = (
+            self.close(region, name, taken, outputs)
+            for name, (region, outputs) in zip(("if_true", "if_false"), arms)
+        )
+        self.add_node(ops.Cond(true, false), [condition.value, *taken], results)
+
+    def remembered(self, key: Any, make: Callable[[], Any], per_turn: bool = False) -> Any:
+        """What `make` gave earlier in this region or one around it: `per_turn`, in this loop."""
+        for region in reversed(self.regions):
+            if key in region.memo:
+                return region.memo[key]
+            if per_turn and region.is_loop:
+                break
+        return self.regions[-1].memo.setdefault(key, make())
+
+    def size_term(self, size: Size) -> Term:
+        return self.emit(
+            ops.Constant.of(size, INT64) if isinstance(size, int) else ops.SizeOf(size)
+        )
+
+    def relation_term(self, relation: Relation) -> Term:
+        left = self.size_term(relation.left)
+        return left.call(_UFUNCS[relation.sign], left, self.size_term(relation.right))
+
+    def bind(self, term: Term, low: Size = LEAST, high: Size = GREATEST) -> Affine:
+        """An int64 scalar as a size, which the caller knows to lie from `low` to `high`."""
+        self.require_dynamic()
+        variable = self.shapes.new_unbacked(low, high)
+        self.add_node(ops.Bind(), [term.value], [Value(term.value.type, variable=variable)])
+        return Affine.of(variable)
+
     def check(
-        self, holds: Term, error: type[Exception], message: str, detail: Term | None = None
+        self,
+        holds: Term,
+        error: type[Exception],
+        message: str,
+        detail: Term | None = None,
+        *more: Term,
     ) -> None:
         """Raise `error` unless `holds`: now if that is known, or else at run time."""
-        detail = detail or holds.constant(0, INT64)
+        operands = [x.value for x in (holds, detail or holds.constant(0, INT64), *more)]
         check = ops.Check(error, message)
-        if self.is_known(holds.value):
-            check.evaluate(self.evaluate(holds.value), self.evaluate(detail.value))
-        elif self.uncatchable:
+        if self.is_known(holds.value) and self.evaluate(holds.value):
+            return
+        if all(map(self.is_known, operands)):
+            check.evaluate(*map(self.evaluate, operands))
+        self.require_catchable(error)
+        self.add_effect(check, *operands)
+
+    def require_catchable(self, error: type[BaseException]) -> None:
+        if self.uncatchable and not issubclass(error, RefcompError):
             raise RefcompError(
                 f"This line can raise {error.__name__} at run time, which {self.uncatchable}.",
                 "Move the try statement outside the compiled function.",
             )
-        else:
-            self.add_effect(check, holds.value, detail.value)
+
+    def require(
+        self, relations: Sequence[Relation], error: type[Exception], message: str, *details: Size
+    ) -> None:
+        """Like `check`, for sizes. What cannot be proved or guarded is a fact from here on."""
+        doubtful = [relation for relation in relations if not self.shapes.ensure(relation)]
+        if any(self.shapes.decide(relation) is False for relation in doubtful):
+            numbers = [self.shapes.specialise(detail) for detail in details]
+            if None not in numbers:
+                raise error(message.format(*numbers))
+        if doubtful:
+            holds = functools.reduce(operator.and_, map(self.relation_term, doubtful))
+            self.check(holds, error, message, *map(self.size_term, details))
+        for relation in doubtful:
+            self.shapes.assume(relation)
 
     def claim(self, term: Term, layout: Layout) -> Value:
         """A value equal to `term` whose memory no other array has."""
@@ -83,19 +254,20 @@ class Recorder(Builder):
 
     def is_known(self, value: Value) -> bool:
         """Whether the value follows from constants alone, as `np.arange(n)[::2]` does."""
-        return value in self._history and self._root(value) not in self._spoiled
+        return value in self._history and self.root(value) not in self._spoiled
 
     def evaluate(self, value: Value) -> Array:
         """A known value as it is now, by running just the nodes that lead to it."""
-        needed: set[int] = set()
+        needed: dict[int, Node] = {}
         pending = [value]
         while pending:
-            for position in self._history[pending.pop()]:
-                if position not in needed:
-                    needed.add(position)
-                    pending.extend(self.nodes[position].operands)
+            self.consulted.add(pending[-1])
+            for serial, node in self._history[pending.pop()]:
+                if serial not in needed:
+                    needed[serial] = node
+                    pending.extend(node.operands)
         arrays: dict[Value, Any] = {}
-        for node in (self.nodes[position] for position in sorted(needed)):
+        for _, node in sorted(needed.items()):
             result = node.op.evaluate(*(arrays[operand] for operand in node.operands))
             if layout := node.results and self._claimed.get(node.result):
                 # In its own order, so that a reshape which is a view in NumPy is one here.
@@ -104,5 +276,9 @@ class Recorder(Builder):
             arrays.update(dict.fromkeys(node.results, np.asarray(result)))
         return np.array(arrays[value])
 
-    def _root(self, value: Value) -> Value:
+    @property
+    def spoiled(self) -> frozenset[Value]:
+        return frozenset(self._spoiled)
+
+    def root(self, value: Value) -> Value:
         return self._roots.get(value, value)

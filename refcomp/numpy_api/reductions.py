@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 from typing import Any
 
 import numpy as np
@@ -14,8 +13,8 @@ from refcomp.ir import ops
 from refcomp.ir.ops.reductions import COMBINERS, identity
 from refcomp.ir.terms import Term
 from refcomp.ir.types import BOOL, FLOAT32, FLOAT64, INT64, DType, is_float, is_half, widened
+from refcomp.numpy_api.broadcasting import assignable
 from refcomp.numpy_api.dispatch import call
-from refcomp.numpy_api.keys import assignable
 from refcomp.numpy_api.recorder import Recorder
 from refcomp.numpy_api.traced import (
     Traced,
@@ -29,6 +28,8 @@ from refcomp.numpy_api.traced import (
     probe,
     require_supported,
 )
+from refcomp.shapes.affine import Affine, product
+from refcomp.shapes.environment import Relation
 
 _ABSENT: Any = object()
 _ON_BOOLEANS: dict[np.ufunc, np.ufunc] = {
@@ -43,7 +44,7 @@ _ON_BOOLEANS: dict[np.ufunc, np.ufunc] = {
 
 
 def _axes(x: Traced, axis: Any) -> tuple[int, ...]:
-    if axis is None or not x.shape:
+    if axis is None or not x.sizes:
         return tuple(range(x.ndim))
     return tuple(sorted(normalize_axis_tuple(axis, x.ndim)))
 
@@ -70,6 +71,10 @@ def _total(x: Term, combine: np.ufunc, axes: tuple[int, ...]) -> Term:
     return x.astype(widened(x.dtype)).reduce(combine, axes)
 
 
+def _require_elements(x: Traced, axes: tuple[int, ...], message: str) -> None:
+    x.recorder.require([Relation(x.sizes[axis], ">", 0) for axis in axes], ValueError, message)
+
+
 def _flags(x: Traced, where: Any) -> Any:
     return where if where is True else operand(x.recorder, where)
 
@@ -77,7 +82,7 @@ def _flags(x: Traced, where: Any) -> Any:
 def _mask(x: Traced, where: Any) -> Term | None:
     if where is True:
         return None
-    return assignable(_flags(x, where).converted(BOOL), x.shape).broadcast_to(x.shape)
+    return assignable(_flags(x, where).converted(BOOL), x.sizes).broadcast_to(x.sizes)
 
 
 @lowers(np.ufunc.reduce)
@@ -97,6 +102,9 @@ def reduce(
     start = {} if initial is _ABSENT else {"initial": initial}
     like = probe(ufunc.reduce, x, axis, dtype, out, keepdims, where=_flags(x, where), **start)
     loop, axes = _loop_dtype(ufunc, x, dtype, out), _axes(x, axis)
+    if ufunc.identity is None and (not start or initial is None):
+        what = f"zero-size array to reduction operation {ufunc.__name__} which has no identity"
+        _require_elements(x, axes, what)
     combine, term = _combiner(ufunc, loop), x.converted(loop)
     if mask := _mask(x, where):
         term = mask.select(term, identity(combine, loop))
@@ -150,7 +158,8 @@ def count_nonzero(recorder: Recorder, a: Any, axis: Any = None, *, keepdims: Any
 
 def _count(x: Traced, axes: tuple[int, ...], mask: Term | None) -> Term | int:
     if mask is None:
-        return math.prod(x.shape[axis] for axis in axes)
+        count = product(x.sizes[axis] for axis in axes)
+        return x.term.constant(count, FLOAT64) if isinstance(count, Affine) else count
     return mask.astype(FLOAT64).reduce(np.add, axes)
 
 
@@ -238,8 +247,9 @@ def _position(
     """np.argmax and np.argmin."""
     x, axis, keepdims = as_array(recorder, a), concrete(axis), concrete(keepdims)
     like, axes = probe(function, x, axis, out, keepdims=keepdims), _axes(x, axis)
+    _require_elements(x, axes, f"attempt to get {function.__name__} of an empty sequence")
     term = x.converted(widened(x.dtype))
-    term, along = (term, axes[0]) if len(axes) == 1 else (term.reshape((x.size,)), 0)
+    term, along = (term, axes[0]) if len(axes) == 1 else (term.reshape((x.count,)), 0)
     combine = np.maximum if function is np.argmax else np.minimum
     result = term.emit(ops.ArgReduce(combine, along), term)
     return deliver(result.unsqueeze(axes) if keepdims else result, like, out)
@@ -271,8 +281,8 @@ def _cumulative(
     out: Any = None,
 ) -> Any:
     x = as_array(recorder, a)
-    if axis is None or not x.shape:
-        x, axis = new(x.term.reshape((x.size,))), 0 if axis is None else axis
+    if axis is None or not x.sizes:
+        x, axis = new(x.term.reshape((x.count,))), 0 if axis is None else axis
     return accumulate(recorder, ufunc, x, axis, dtype, out)
 
 

@@ -7,16 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from refcomp.errors import RefcompError
 from refcomp.ir.terms import Term
 from refcomp.ir.types import BOOL, DType
-from refcomp.numpy_api.dispatch import call, evaluate_now, on_host
+from refcomp.numpy_api.broadcasting import broadcast_shapes, fitted
+from refcomp.numpy_api.dispatch import call, on_host
 from refcomp.numpy_api.recorder import Recorder
 from refcomp.numpy_api.traced import (
     HostScalar,
     Traced,
     as_array,
-    broadcast_shapes,
     deliver,
     lowers,
     new,
@@ -28,17 +27,12 @@ from refcomp.numpy_api.traced import (
 @lowers(np.where)
 def where(recorder: Recorder, condition: Any, *choices: Any) -> Any:
     if not choices:
-        if not operand(recorder, condition).is_known():
-            raise RefcompError(
-                "np.where(condition) is not supported: its size depends on the data.",
-                "Use the form np.where(condition, x, y).",
-            )
-        return evaluate_now(recorder, np.where, condition)
+        return call(recorder, np.nonzero, (condition,), {})
     operands = [operand(recorder, x) for x in (condition, *choices)]
     like = probe(np.where, *operands)
-    broadcast_shapes(*(x.shape for x in operands))
-    if_true, if_false = (_chosen(x, like.dtype) for x in operands[1:])
-    return new(operands[0].converted(BOOL).select(if_true, if_false), like)
+    shape = broadcast_shapes(recorder, *(x.sizes for x in operands))
+    if_true, if_false = (fitted(_chosen(x, like.dtype), shape) for x in operands[1:])
+    return new(fitted(operands[0].converted(BOOL), shape).select(if_true, if_false), like)
 
 
 def _chosen(x: Traced, dtype: DType) -> Term:
@@ -73,8 +67,8 @@ def clip(recorder: Recorder, a: Any, min: Any = None, max: Any = None, out: Any 
         return call(recorder, ufunc, (x, bound), {"out": out})
     like = probe(np.clip, x, low, high, out)
     dtype = probe(np.clip, x, low, high).dtype
-    shape = broadcast_shapes(*(y.shape for y in (x, low, high, out) if y is not None))
-    value, floor, ceiling = (y.converted(dtype) for y in (x, low, high))
+    shape = broadcast_shapes(recorder, *(y.sizes for y in (x, low, high, out) if y is not None))
+    value, floor, ceiling = (fitted(y.converted(dtype), shape) for y in (x, low, high))
     clipped = value.call(np.minimum, value.call(np.maximum, value, floor), ceiling)
     return deliver(clipped.broadcast_to(shape), like, out)
 
@@ -84,7 +78,7 @@ def _bound(x: Traced, bound: Any, is_beyond: Any, limit: str) -> Traced | None:
     if bound is None:
         return None
     traced = operand(x.recorder, bound)
-    if traced.python_type is int and x.dtype.kind in "iu":
+    if isinstance(traced, HostScalar) and traced.python_type is int and x.dtype.kind in "iu":
         if on_host(is_beyond, traced, getattr(np.iinfo(x.dtype), limit)):
             return None
     return traced

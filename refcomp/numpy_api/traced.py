@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import functools
-import math
 import operator
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -17,8 +15,11 @@ from refcomp.ir.graph import Value
 from refcomp.ir.layout import Layout
 from refcomp.ir.steps import Broadcast, Step, Steps, extend, view_layout
 from refcomp.ir.terms import Term
-from refcomp.ir.types import FLOAT64, Array, DType, Kind, is_float, is_supported
+from refcomp.ir.types import BOOL, FLOAT64, INT64, Array, DType, Kind, is_float, is_supported
+from refcomp.numpy_api.broadcasting import are_equal, retyped
 from refcomp.numpy_api.recorder import Recorder
+from refcomp.shapes.affine import GREATEST, Shape, Size, is_backed
+from refcomp.shapes.environment import Relation
 
 
 class Foreign:
@@ -45,14 +46,33 @@ class Storage:
     root: Value
     layout: Layout  # as NumPy would lay it out: that decides which reshapes are views
 
+    # The storages that this one may be the same as, depending on which branches were taken. It is
+    # held as a copy, which a write to one of those leaves stale.
+    aliases: set[Storage] = field(default_factory=set, kw_only=True)
+    writes: int = field(default=0, kw_only=True)
+    is_input: ClassVar[bool] = False
+
     def is_writeable(self) -> bool:
         return True
 
-    def before_read(self) -> None:
-        pass
+    def before_write(self, view: Traced, write: Callable[[Traced], None]) -> set[Storage]:
+        """The aliases that the write leaves stale. `write` does the same to another view."""
+        if any(alias.is_input for alias in self.aliases):
+            raise StaleCopy("writes to")
+        return self.aliases
 
-    def after_write(self) -> None:
-        pass
+
+class Disagreement(RefcompError):
+    """A value cannot cross a branch or a loop as it is."""
+
+
+class StaleCopy(Disagreement):
+    def __init__(self, verb: str, *_: Any) -> None:
+        super().__init__(
+            f"This line {verb} an array that shares its memory with another one on some runs only, "
+            "and one of the two is written to.",
+            "Use .copy() where the array is chosen or handed on, or write inside the branch.",
+        )
 
 
 class Traced:
@@ -72,20 +92,22 @@ class Traced:
 
     @property
     def term(self) -> Term:
-        self.storage.before_read()
+        if self.storage.root in self.recorder.stale:
+            raise StaleCopy("reads")
         return Term(self.recorder, self._value)
 
+    # `shape` and `size` are the user's: their numbers may be stand-ins.
     @property
-    def shape(self) -> tuple[int, ...]:
+    def sizes(self) -> Shape:
         return self.layout.shape
 
     @property
     def ndim(self) -> int:
-        return len(self.shape)
+        return len(self.sizes)
 
     @property
-    def size(self) -> int:
-        return math.prod(self.shape)
+    def count(self) -> Size:
+        return self.layout.size
 
     @property
     def python_type(self) -> type:
@@ -107,6 +129,20 @@ class Traced:
         """A view: another object, the same memory."""
         chain = extend(self.storage.layout.shape, self.steps, steps)
         return Traced(self.recorder, self.storage, chain, self.term.view(*steps).value)
+
+    def as_size(self) -> Size:
+        """An integer scalar as a symbolic one."""
+        if self.is_known():
+            return int(self.concrete())
+        low, high = (
+            (0, 1) if self.dtype == BOOL else (np.iinfo(self.dtype).min, np.iinfo(self.dtype).max)
+        )
+
+        def bind() -> Size:
+            term = self.term.call(np.minimum, self.term, GREATEST) if high > GREATEST else self.term
+            return self.recorder.bind(term.astype(INT64), low, min(high, GREATEST))
+
+        return bind() if self.kind is Kind.ARRAY else self.recorder.remembered(self._value, bind)
 
     def converted(self, dtype: DType) -> Term:
         """The contents as `dtype`, by the rules for an operand of this kind."""
@@ -138,23 +174,23 @@ class Traced:
             raise RefcompError(
                 f"The contents of an array are needed here as {purpose}, "
                 "but they are only known at run time.",
-                "Keep it a NumPy value (np.where and np.minimum choose without a branch), or do "
-                "this step outside the compiled function.",
+                "Keep it a NumPy value (an array can be indexed by one, where a list cannot), or "
+                "do this step outside the compiled function.",
             )
         array = self.recorder.evaluate(self.term.value)
         if self.kind is Kind.ARRAY:
             return array
         return array[()] if self.kind is Kind.SCALAR else array.item()
 
-    def miniature(self) -> Any:
+    def miniature(self, unknown: int = 2) -> Any:
         """Ones of the same type, dtype and memory order, at most two along each axis."""
         if self.kind is not Kind.ARRAY:
             return self.python_type(1)
         order, strides = self.layout.order, self.layout.strides
-        shape = [min(n, 2) for n in self.shape]
+        shape = [min(n, 2) if isinstance(n, int) else unknown for n in self.sizes]
         array = np.ones([shape[axis] for axis in order], self.dtype)
         array = array.transpose([order.index(axis) for axis in range(len(order))])
-        if self.size and any(n > 1 and not stride for n, stride in zip(shape, strides)):
+        if self.count and any(n > 1 and not stride for n, stride in zip(shape, strides)):
             stored = array[tuple(slice(None if stride else 1) for stride in strides)]
             return np.broadcast_to(stored, shape)
         return array
@@ -166,8 +202,9 @@ class Traced:
         return order.upper() if isinstance(order, str) else order
 
     def phantom(self) -> Array:
-        """The true shape without memory: for functions that only rearrange."""
-        return np.broadcast_to(np.ones((), self.dtype), self.shape)
+        """The true shape without memory: for functions that only rearrange. It specialises."""
+        shape = [specialised(self.recorder, size) for size in self.sizes]
+        return np.broadcast_to(np.ones((), self.dtype), shape)
 
     def is_writeable(self) -> bool:
         through_broadcast = any(isinstance(step, Broadcast) for step in self.steps)
@@ -178,9 +215,89 @@ class Traced:
         if not self.is_writeable():
             raise ValueError("assignment destination is read-only")
         op = ops.WriteAt(combine) if indices else ops.Write()
-        self.recorder.add_effect(op, self.term.value, *(t.value for t in (value, *indices)))
+        operands = [term.value for term in (value, *indices)]
+
+        def write(view: Traced) -> None:
+            self.recorder.add_effect(op, view.term.value, *operands)
+
+        stale = self.storage.before_write(self, write)
+        write(self)
+        self.recorder.stale.update(storage.root for storage in stale)
         self.recorder.writes += 1
-        self.storage.after_write()
+        self.storage.writes += 1
+
+
+class Condition(Traced):
+    """A Python bool that is computed at run time, with what each outcome says about sizes."""
+
+    __slots__ = ("if_false", "if_true")
+
+    def __init__(
+        self, term: Term, if_true: tuple[Relation, ...] = (), if_false: tuple[Relation, ...] = ()
+    ) -> None:
+        plain = new(term, kind=Kind.PYTHON)
+        super().__init__(plain.recorder, plain.storage)
+        self.if_true, self.if_false = if_true, if_false
+
+
+class RunTimeInt(Traced):
+    """A Python int that depends on the data, or on the index of a loop."""
+
+    __slots__ = ("_size",)
+
+    def __init__(self, recorder: Recorder, size: Size) -> None:
+        self.recorder, self._size, self.steps = recorder, size, ()
+        self.kind, self.dtype, self.layout = Kind.PYTHON, INT64, Layout((), ())
+
+    @property
+    def term(self) -> Term:
+        return self.recorder.size_term(self._size)
+
+    def suggest_name(self, name: str) -> None:
+        pass
+
+    def as_size(self) -> Size:
+        return self._size
+
+    def is_known(self) -> bool:
+        return False
+
+    def check_fits(self, dtype: DType) -> None:
+        if dtype.kind in "iu" and dtype != INT64:
+            low, high = np.iinfo(dtype).min, min(np.iinfo(dtype).max, GREATEST)
+            limits = [Relation(self._size, ">=", low), Relation(self._size, "<=", high)]
+            message = f"Python integer {{}} out of bounds for {dtype}"
+            self.recorder.require(limits, OverflowError, message, self._size)
+
+
+def integer(recorder: Recorder, size: Size) -> Any:
+    """What the program sees for a size."""
+    if isinstance(size, int):
+        return size
+    return recorder.host_integer(size) if is_backed(size) else RunTimeInt(recorder, size)
+
+
+def size_of(x: Any) -> Size:
+    """`operator.index(x)`."""
+    if not isinstance(x, Traced):
+        return operator.index(concrete(x))
+    operator.index(x.miniature())
+    return x.as_size()
+
+
+def extent_of(recorder: Recorder, x: Any) -> Size:
+    """`size_of`, for what decides a shape."""
+    size = size_of(x)
+    return specialised(recorder, size) if recorder.specialises_sizes and is_backed(size) else size
+
+
+def specialised(recorder: Recorder, size: Size) -> int:
+    if (number := recorder.shapes.specialise(size)) is None:
+        raise RefcompError(
+            "A size is needed here as a plain number, but it depends on the data.",
+            "Use an array of fixed size with a mask, or do this step outside the compiled function.",
+        )
+    return number
 
 
 class HostScalar(Traced):
@@ -213,13 +330,16 @@ class HostScalar(Traced):
             return self.term.astype(dtype)
         return operand(self.recorder, self.compute(to_scalar, self, dtype)).term
 
+    def as_size(self) -> Size:
+        return int(self.example)
+
     def is_known(self) -> bool:
         return True
 
     def concrete(self, purpose: str = "") -> Any:
         return self.example
 
-    def miniature(self) -> Any:
+    def miniature(self, unknown: int = 2) -> Any:
         return self.example
 
 
@@ -309,22 +429,22 @@ def concrete(x: Any) -> Any:
 def probe(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """NumPy's result for miniatures of the arguments."""
     small_args, small_kwargs = _map_traced(lambda traced: traced.miniature(), (args, kwargs))
-    result = function(*small_args, **small_kwargs)
+    try:
+        result = function(*small_args, **small_kwargs)
+    except ValueError as error:
+        sizes: list[Size] = []
+        _map_traced(lambda traced: sizes.extend(traced.sizes), (args, kwargs))
+        if not is_backed(*sizes):  # the miniature's size is a guess, so the error may be too
+            raise RefcompError(
+                f"This fails for some sizes ({error}), and a size here depends on the data.",
+                "State the size with rc.check, and reshape to it.",
+            ) from None
+        raise
     for part in result if isinstance(result, tuple) else [result]:
         if isinstance(part, np.ndarray | np.generic):
             require_supported(part.dtype)
     return result
 
-
-def broadcast_shapes(*shapes: Sequence[int]) -> tuple[int, ...]:
-    try:
-        return _broadcast_shapes(*map(tuple, shapes))
-    except ValueError:
-        listed = " ".join(str(tuple(shape)).replace(" ", "") for shape in shapes)
-        raise ValueError(f"operands could not be broadcast together with shapes {listed}") from None
-
-
-_broadcast_shapes = functools.lru_cache(1024)(np.broadcast_shapes)
 
 Lowering = Callable[..., Any]
 
@@ -347,7 +467,7 @@ def deliver(term: Term, like: Any, out: Traced | None) -> Traced:
         return new(term.astype(np.asarray(like).dtype), like)
     if not isinstance(out, Traced):
         raise TypeError("output must be an array")
-    if out.shape != term.shape:
-        raise ValueError(f"output has shape {out.shape}, but the result has shape {term.shape}")
-    out.write(term.astype(out.dtype))
+    if not are_equal(out.recorder, out.sizes, term.shape, ValueError, "output has the wrong shape"):
+        raise ValueError(f"output has shape {out.sizes}, but the result has shape {term.shape}")
+    out.write(retyped(term, out.sizes).astype(out.dtype))
     return out

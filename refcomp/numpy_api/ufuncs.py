@@ -12,13 +12,14 @@ from refcomp.ir import ops
 from refcomp.ir.ops.elementwise import COMPARISONS
 from refcomp.ir.terms import Term
 from refcomp.ir.types import BOOL, FLOAT64, DType, Kind
+from refcomp.numpy_api.broadcasting import are_equal, broadcast_shapes, fitted
 from refcomp.numpy_api.dispatch import call, on_host
 from refcomp.numpy_api.recorder import Recorder
 from refcomp.numpy_api.traced import (
     HostScalar,
+    RunTimeInt,
     Traced,
     as_array,
-    broadcast_shapes,
     concrete,
     lowerings,
     lowers,
@@ -27,6 +28,7 @@ from refcomp.numpy_api.traced import (
     probe,
     require_supported,
 )
+from refcomp.shapes.affine import Shape
 
 UFUNCS = frozenset(
     ufunc
@@ -57,17 +59,19 @@ def apply_ufunc(
     out = None if out is ... else out  # asks only for an array in place of a scalar
     targets = [*args[ufunc.nin :], *(out if isinstance(out, tuple) else [out]), None][: ufunc.nout]
 
-    shape = broadcast_shapes(*(x.shape for x in [*operands, mask, *targets] if x is not None))
+    shape = broadcast_shapes(
+        recorder, *(x.sizes for x in [*operands, mask, *targets] if x is not None)
+    )
     for target in (t for t in targets if t is not None):
         if not target.is_writeable():
             raise ValueError("output array is read-only")
-        if target.shape != shape:
+        if not are_equal(recorder, target.sizes, shape, ValueError, "non-broadcastable output"):
             raise ValueError(
-                f"non-broadcastable output operand with shape {target.shape} doesn't match the "
+                f"non-broadcastable output operand with shape {target.sizes} doesn't match the "
                 f"broadcast shape {shape}"
             )
-    condition = None if mask is None else mask.converted(BOOL)
-    terms = _compute(ufunc, operands, dtype, condition, is_empty=0 in shape)
+    condition = None if mask is None else fitted(mask.converted(BOOL), shape)
+    terms = _compute(ufunc, operands, dtype, condition, shape)
 
     results = []
     for term, like, target in zip(terms, likes if ufunc.nout > 1 else [likes], targets):
@@ -75,19 +79,30 @@ def apply_ufunc(
             results.append(new(term.broadcast_to(shape), like))
             continue
         term = term.astype(target.dtype)
-        target.write(term if condition is None else condition.select(term, target.term))
+        if condition is not None:
+            term = condition.select(term, fitted(target.term, shape))
+        target.write(fitted(term, target.sizes))
         results.append(target)
     return tuple(results) if ufunc.nout > 1 else results[0]
 
 
 def _compute(
-    ufunc: np.ufunc, operands: list[Traced], dtype: Any, condition: Term | None, is_empty: bool
+    ufunc: np.ufunc, operands: list[Traced], dtype: Any, condition: Term | None, shape: Shape
 ) -> list[Term]:
     if ufunc in COMPARISONS and (answer := _compare_out_of_range(ufunc, *operands)):
         return [answer]
+    if ufunc in COMPARISONS and all(x.dtype.kind in "iu" for x in operands):  # in range or not
+        operands = [
+            new(x.term, kind=Kind.SCALAR) if isinstance(x, RunTimeInt) else x for x in operands
+        ]
     loop = loop_dtypes(ufunc, operands, dtype)
-    terms = [x.converted(wanted) for x, wanted in zip(operands, loop)]
-    if ufunc is np.power and loop[1].kind == "i" and operands[1].dtype.kind == "i" and not is_empty:
+    terms = [fitted(x.converted(wanted), shape) for x, wanted in zip(operands, loop)]
+    if (
+        ufunc is np.power
+        and loop[1].kind == "i"
+        and operands[1].dtype.kind == "i"
+        and 0 not in shape
+    ):
         is_negative = terms[1] < 0 if condition is None else (terms[1] < 0) & condition
         message = "Integers to negative integer powers are not allowed."
         operands[0].recorder.check(~is_negative.reduce(np.bitwise_or), ValueError, message)

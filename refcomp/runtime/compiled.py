@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import functools
 import os
+import re
 import sys
 import threading
 import types
 import warnings
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Generic, ParamSpec, TypeVar, overload
 
-from refcomp.capture.capture import capture, definition_line
+from refcomp.capture.capture import Capture, capture, definition_line
 from refcomp.capture.objects import Transparent
 from refcomp.capture.sources import Guard
+from refcomp.capture.strategy import History, Strategy
 from refcomp.emitter import Options, find_emitter
 from refcomp.errors import RefcompError
 from refcomp.ir.graph import Graph
@@ -37,13 +40,15 @@ class Stats:
 
 
 class Compiled(Transparent, Generic[P, R]):
-    def __init__(self, function: Callable[P, R], backend: str, options: Options) -> None:
+    def __init__(
+        self, function: Callable[P, R], backend: str, options: Options, dynamic: bool | None = None
+    ) -> None:
         functools.update_wrapper(self, function, updated=())
         self.stats = Stats()
-        self._backend, self._options = backend, options
+        self._backend, self._options, self._dynamic = backend, options, dynamic
         self._entries: tuple[Entry, ...] = ()  # replaced, never changed, so calls need no lock
         self._guards: dict[Entry, tuple[Guard, ...]] = {}
-        self._seen_ints: dict[str, int | None] = {}
+        self._history = History()
         if os.environ.get("REFCOMP_DISABLE") == "1":
             self._entries = (lambda args, kwargs: function(*args, **kwargs),)
 
@@ -74,14 +79,24 @@ class Compiled(Transparent, Generic[P, R]):
             )
         return result
 
+    def _capture(self, args: Any, kwargs: Any) -> Capture:
+        takes_variables = self._backend == "auto" or getattr(
+            find_emitter(self._backend), "DYNAMIC", False
+        )
+        strategy = Strategy(
+            self._history, self._dynamic if takes_variables else False, takes_variables
+        )
+        return capture(self.__wrapped__, args, kwargs, strategy)
+
     def _specialise(self, args: Any, kwargs: Any) -> Entry:
-        captured = capture(self.__wrapped__, args, kwargs, self._seen_ints)
+        captured = self._capture(args, kwargs)
         lowered = lower(captured, self._backend, self._options)
         executable = lowered.module.load()
         inputs = [captured.sources[value] for value in lowered.graph.inputs]
         entry = build_entry(captured, inputs, executable.run)
         self._count(executable.was_cached, args, kwargs)
         self._guards[entry] = captured.guards
+        self._history.seen.append(captured.seen)
         self._entries = (entry, *self._entries)
         return entry
 
@@ -95,17 +110,18 @@ class Compiled(Transparent, Generic[P, R]):
                 str(failed_guard(self._guards[self._entries[0]], args, kwargs))
             )
         if stats.compiles == SPECIALISATIONS_BEFORE_WARNING:
+            name, *_ = Counter(map(_subject, stats.recompile_reasons)).most_common(1)[0]
             warnings.warn(
                 f"refcomp has compiled {definition_line(self.__wrapped__).function} "
-                f"{stats.compiles} times, most recently as `{stats.recompile_reasons[-1]}` no "
-                "longer held. See its .stats.recompile_reasons.",
+                f"{stats.compiles} times, mostly because `{name}` keeps changing. The last guard "
+                f"to fail was `{stats.recompile_reasons[-1]}`. See its .stats.recompile_reasons.",
                 stacklevel=5,
             )
 
     def explain(self, /, *args: Any, **kwargs: Any) -> Explanation:
         """Compile for these arguments without running, and show each stage."""
         with _Compiling(self.__wrapped__):
-            captured = capture(self.__wrapped__, args, kwargs, dict(self._seen_ints))
+            captured = self._capture(args, kwargs)
             lowered = lower(captured, self._backend, self._options)
         module, graphs = lowered.module, {name: str(x) for name, x in lowered.stages.items()}
         guards = [str(guard) for guard in captured.guards]
@@ -124,10 +140,15 @@ class Compiled(Transparent, Generic[P, R]):
             found = getattr(found, part, None)
         if found is self:
             return self.__qualname__
-        return Compiled, (self.__wrapped__, self._backend, self._options)
+        return Compiled, (self.__wrapped__, self._backend, self._options, self._dynamic)
 
     def __repr__(self) -> str:
         return f"<compiled {self.__wrapped__!r}>"
+
+
+def _subject(guard: str) -> str:
+    """What a guard is about: its left side."""
+    return re.split(r" (?:[<>]=?|[=!]=|is|in|not) ", guard)[0]
 
 
 class BoundCompiled(Transparent):
@@ -207,24 +228,28 @@ def compile(
 
     backend: "c", "triton", "numpy" (the oracle) or an installed emitter's name. "auto" takes C
         for host arrays and Triton for device arrays.
-    dynamic: None and False both specialise on the sizes of each call.
+    dynamic: None specialises on the first sizes, and makes one symbolic once it changes. True makes
+        the sizes and ints of the arguments symbolic at once. False always specialises on sizes.
     allow_tf32: float32 products on the GPU may use TF32.
     """
-    _require_supported({"dynamic": dynamic or None, **others})
+    _require_supported(others)
+    if dynamic not in (None, True, False):
+        raise TypeError(f"dynamic must be None, True or False, not {dynamic!r}")
+    dynamic = None if dynamic is None else bool(dynamic)
     if backend != "auto":
         find_emitter(backend)
+    again = functools.partial(compile, backend=backend, dynamic=dynamic, allow_tf32=allow_tf32)
     if fn is None:
-        return functools.partial(compile, backend=backend, allow_tf32=allow_tf32)
+        return again
     if isinstance(fn, staticmethod | classmethod):
-        return type(fn)(compile(fn.__func__, backend=backend, allow_tf32=allow_tf32))
+        return type(fn)(again(fn.__func__))
     if not callable(fn):
         raise TypeError(f"rc.compile needs a function, not a {type(fn).__name__}")
-    return Compiled(fn, backend, Options(allow_tf32))
+    return Compiled(fn, backend, Options(allow_tf32), dynamic)
 
 
 # Options of which only the default is built.
 _DEFAULTS = {
-    "dynamic": None,
     "freeze": False,
     "cuda_graphs": None,
     "autotune": False,
@@ -244,4 +269,4 @@ def _require_supported(options: dict[str, Any]) -> None:
 def trace(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Graph:
     """The functional graph of `fn` for these arguments. Nothing is run."""
     with _Compiling(fn):
-        return functional_stages(capture(fn, args, kwargs, {}))["simplified"]
+        return functional_stages(capture(fn, args, kwargs, Strategy(History())))["simplified"]

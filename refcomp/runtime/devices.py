@@ -12,7 +12,7 @@ import numpy as np
 from refcomp.errors import RefcompError
 from refcomp.runtime.cuda.array import DeviceArray, adopt, download, empty, is_foreign, upload
 from refcomp.runtime.cuda.memory import copy_to_device, copy_to_host, synchronize
-from refcomp.runtime.trees import tree_map
+from refcomp.trees import tree_map
 
 __all__ = [
     "DeviceArray",

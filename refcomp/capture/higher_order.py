@@ -1,0 +1,101 @@
+"""`rc.cond`, the loops and `rc.check` while tracing. They build what Python's own statements do."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+from refcomp import control_flow
+from refcomp.capture.branches import branch
+from refcomp.capture.forms import Clash, Widening
+from refcomp.capture.loops import Rolling
+from refcomp.capture.objects import throw
+from refcomp.capture.scopes import Scope
+from refcomp.numpy_api.python_scalars import truth
+from refcomp.numpy_api.traced import Condition, Disagreement, concrete, integer, size_of
+from refcomp.shapes.affine import Size
+
+if TYPE_CHECKING:
+    from refcomp.capture.tracer import Tracer
+
+_CARRY = "<carry>"
+
+
+class Carry:
+    """A loop's carry, as the one variable of a scope."""
+
+    def __init__(self, tracer: Tracer, first: Any, *others: Any) -> None:
+        self.tracer, self.location = tracer, tracer.line
+        self.scope = Scope(frozenset([_CARRY]), frozenset(), None, None, {_CARRY: first})  # type: ignore[arg-type]
+        self.roots = [self.scope, *others]
+
+    @property
+    def value(self) -> Any:
+        return self.scope.load(_CARRY)
+
+    def assign(self, new: Any) -> None:
+        widening = Widening(self.tracer, keeps_sizes=True)
+        form = widening.of(*map(widening.outside.expanded, (self.value, new)))
+        if isinstance(form, Clash):
+            raise Disagreement(
+                f"The carry{form.path} is {form.first} before the loop ({self.location}), but "
+                f"{form.second} after a turn ({self.tracer.line}).",
+                "The body must return the structure, dtypes and shapes that it is given.",
+                self.location,
+            )
+        self.scope.values[_CARRY] = new
+
+    def repeat(self, start: Size, stop: Size | None, turn: Callable[[Size], Any], name: str) -> Any:
+        with self._held():
+            Rolling(
+                self.tracer, self.roots, start, stop, turn, name, [(id(self.scope.values), _CARRY)]
+            ).run()
+        return self.value
+
+    @contextlib.contextmanager
+    def _held(self) -> Iterator[None]:
+        self.tracer.held.append(self.roots)
+        try:
+            yield
+        finally:
+            self.tracer.held.pop()
+
+
+def cond(tracer: Tracer, pred: Any, true_fn: Any, false_fn: Any, operands: Any = ()) -> Any:
+    given = control_flow.as_tuple(operands, "operands")
+    true, false = (functools.partial(tracer.call, fn, given, {}) for fn in (true_fn, false_fn))
+    return branch(tracer, [true_fn, false_fn, given], truth(pred), true, false)
+
+
+def while_loop(tracer: Tracer, cond_fn: Any, body_fn: Any, carry: Any) -> Any:
+    state = Carry(tracer, control_flow.as_tuple(carry, "carry"), cond_fn, body_fn)
+
+    def body() -> bool:
+        state.assign(control_flow.next_carry(tracer.call(body_fn, state.value, {}), state.value))
+        return True
+
+    def turn(index: Size) -> bool | Condition:
+        test = truth(tracer.call(cond_fn, state.value, {}))
+        return truth(branch(tracer, state.roots, test, body, lambda: False))
+
+    return state.repeat(0, None, turn, "turn")
+
+
+def fori_loop(tracer: Tracer, lower: Any, upper: Any, body_fn: Any, carry: Any) -> Any:
+    state = Carry(tracer, control_flow.as_tuple(carry, "carry"), body_fn)
+    start, stop = size_of(lower), size_of(upper)
+
+    def turn(index: Size) -> bool:
+        new = tracer.call(body_fn, (integer(tracer.recorder, index), *state.value), {})
+        state.assign(control_flow.next_carry(new, state.value))
+        return True
+
+    is_empty = isinstance(length := stop - start, int) and length <= 0
+    return state.value if is_empty else state.repeat(start, stop, turn, "i")
+
+
+def check(tracer: Tracer, condition: Any, message: Any = "") -> None:
+    error = AssertionError(concrete(message) or control_flow.CHECK_FAILED)
+    branch(tracer, [], truth(condition), lambda: None, functools.partial(throw, error))

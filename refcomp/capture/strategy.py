@@ -1,0 +1,48 @@
+"""What a trace assumes before it starts: which sizes are symbols, and which loops stay loops.
+
+A trace that learns better starts again. Tracing has no side effects, and takes milliseconds.
+"""
+
+from __future__ import annotations
+
+import ast
+from dataclasses import dataclass, field
+
+from refcomp.errors import RefcompError
+from refcomp.shapes.affine import Size
+
+
+class Retrace(BaseException):
+    """The strategy has been changed. No `except` of the traced program is to see this."""
+
+
+@dataclass
+class History:
+    """The sizes, strides and ints that the compilations of one function have read."""
+
+    seen: list[dict[str, int]] = field(default_factory=list)  # by what the user calls each
+
+    def has_changed(self, origin: str, value: int) -> bool:
+        return any(earlier.get(origin, value) != value for earlier in self.seen)
+
+    def were_equal(self, a: str, b: str) -> bool:
+        return all(each[a] == each[b] for each in self.seen if a in each and b in each)
+
+
+@dataclass
+class Strategy:
+    history: History
+    dynamic: bool | None = None  # as the option of `compile`
+    takes_variables: bool = True  # whether the emitter does
+    # What guards showed of a size: it follows from earlier sizes, or is a multiple of a number.
+    derived: dict[str, Size] = field(default_factory=dict)
+    multiples: dict[str, int] = field(default_factory=dict)
+    # Loops found too long to unroll, and those that cannot stay loops, each with the reason.
+    rolled: set[ast.AST] = field(default_factory=set)
+    unrolled: dict[ast.AST, RefcompError] = field(default_factory=dict)
+    unrolls_all: bool = False
+    unending: set[ast.AST] = field(default_factory=set)  # even then, these stay
+
+    def specialise(self) -> None:
+        self.dynamic = False
+        self.unrolled.clear()  # a symbolic size may have been the obstacle
