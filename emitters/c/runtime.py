@@ -19,9 +19,6 @@ _NATIVE = Path(__file__).with_name("native")
 # Built as one unit, in which each file uses those before it.
 _SOURCES = ("pool.c", "scratch.c", "blas.c", "matmul.c", "signals.c", "exports.c")
 
-# Workers run the library's code for as long as the process lives, so it is never unloaded.
-_libraries: list[object] = []
-
 # More than any machine has. A larger request is a slip, and would exhaust the process.
 _MOST_THREADS = 4096
 
@@ -67,8 +64,8 @@ def _start() -> tuple[cache.Entry, int]:
     threads = thread_count()
     files = (f'#line 1 "{name}"\n{(_NATIVE / name).read_text()}' for name in _SOURCES)
     entry = toolchain.build("#define _GNU_SOURCE\n" + "".join(files), ("-pthread", "-ldl"))
-    start = toolchain.load(entry, "rc_start")
-    _libraries.append(start)
+    # Workers and daemon threads run the library's code even while the interpreter shuts down.
+    start = toolchain.load(entry, "rc_start", for_good=True)
     runtime = array("Q", [0])
     start(struct.pack("qPP", threads, threading.main_thread().ident, runtime.buffer_info()[0]))
     return entry, runtime[0]

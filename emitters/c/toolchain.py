@@ -179,12 +179,13 @@ def _share_libm() -> object:
     return None
 
 
-def load(entry: cache.Entry, name: str) -> Callable[[bytes], int]:
+def load(entry: cache.Entry, name: str, for_good: bool = False) -> Callable[[bytes], int]:
     """The library's `int name(const char *packed_arguments)`. Calling it releases the GIL."""
     cffi = backend()
     _share_libm()
+    flags = os.RTLD_NOW | os.RTLD_LOCAL | (os.RTLD_NODELETE if for_good else 0)
     try:
-        library = cffi.load_library(str(entry.path), os.RTLD_NOW | os.RTLD_LOCAL)
+        library = cffi.load_library(str(entry.path), flags)
     except OSError as error:
         raise RefcompError(
             f"A compiled module could not be loaded: {error}",
