@@ -201,7 +201,7 @@ def _repeated_loads(group: Group) -> set[Expr]:
 
 
 def _without_dead_stores(done: list[Work]) -> list[Work]:
-    """Drop stores to temporaries that only their own kernel needed."""
+    """Drop stores to temporaries that only their own kernel needed, or that nothing reads."""
     read_later: set[Buffer] = set()
     kept: list[Work] = []
     for work in reversed(done):
@@ -210,6 +210,13 @@ def _without_dead_stores(done: list[Work]) -> list[Work]:
             if not live:
                 continue
             work = Group(live)
+        elif (
+            isinstance(work, Assign) and work.register.is_local and work.register not in read_later
+        ):
+            continue
+        elif isinstance(work, Assign) and work.register.is_local:
+            if work.register not in read_later:
+                continue
         read_later |= reads_of(work)
         kept.append(work)
     return kept[::-1]
