@@ -49,7 +49,7 @@ def scan(fn: Function, init: Any, xs: Any) -> tuple[Any, Any]:
     xs = tree_map(_unless_none(np.asarray), xs)
     length, carry, ys = _length(xs, 0, "rc.scan"), init, []
     for t in range(length):
-        carry, y = as_pair(fn(carry, tree_map(_unless_none(lambda x, t=t: x[t]), xs)))  # type: ignore[misc]
+        carry, y = as_pair(fn(carry, tree_map(_unless_none(lambda x, t=t: x[t]), xs)))
         ys.append(_copied(y))
     if not length:
         zeros = tree_map(_unless_none(lambda x: np.zeros(x.shape[1:], x.dtype)[()]), xs)
@@ -73,7 +73,7 @@ def associative_scan(
     if not (length := _length(xs, axis, "rc.associative_scan")):
         return tree_map(np.array, xs)
     order = range(length)[:: -1 if reverse else 1]
-    elements = (tree_map(lambda x, t=t: np.take(x, t, axis), xs) for t in order)  # type: ignore[misc]
+    elements = (tree_map(lambda x, t=t: np.take(x, t, axis), xs) for t in order)
     return _stacked(list(itertools.accumulate(elements, fn))[:: -1 if reverse else 1], axis)
 
 

@@ -27,7 +27,7 @@ def registered(cls: type) -> tuple[Flatten, Unflatten] | None:
 
 def _taken_apart(tree: Any) -> tuple[dict[Any, Any], Callable[[dict[Any, Any]], Any]] | None:
     """The children by their keys, and what makes a tree like this one of others."""
-    cls = type(tree)
+    cls: Any = type(tree)
     if cls in _registered:
         flatten, unflatten = _registered[cls]
         children, static = flatten(tree)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import refcomp as rc
-from conformance.judge import Call, emitter_engine, judge
+from conformance.judge import Call, judge
 
 
 def numbers(*shape, dtype=np.float64, seed=0):
@@ -15,18 +15,23 @@ def numbers(*shape, dtype=np.float64, seed=0):
     return np.asarray(values / 4 if np.dtype(dtype).kind in "fV" else values).astype(dtype)
 
 
-def same(function, *calls, backend="numpy"):
-    """Each call is a tuple of arguments, or a function that makes one. Results must be exact."""
+def same(function, *calls, backend="numpy", **options):
+    """Each call is a tuple of arguments, or a function that makes one. Results must be exact.
+
+    Gives the compiled function.
+    """
     made = [Call(c if callable(c) else lambda c=c: copy.deepcopy(c)) for c in calls]
-    verdict = judge(function, made, emitter_engine(backend))
+    compiled = rc.compile(function, backend=backend, **options)
+    verdict = judge(function, made, lambda _: compiled)
     assert verdict.passed, str(verdict)
+    return compiled
 
 
-def refusal(function, *args, backend="numpy"):
+def refusal(function, *args, backend="numpy", **options):
     """The RefcompError for this call, which must leave its array arguments as they were."""
     before = [x.tobytes() for x in args if isinstance(x, np.ndarray)]
     with pytest.raises(rc.RefcompError) as caught:
-        rc.compile(function, backend=backend)(*args)
+        rc.compile(function, backend=backend, **options)(*args)
     assert [x.tobytes() for x in args if isinstance(x, np.ndarray)] == before
     assert caught.value.advice
     return caught.value

@@ -7,9 +7,10 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from refcomp.capture.crossing import Crossing, Forms
-from refcomp.capture.forms import Clash, Describer, Optional, Widening
+from refcomp.capture.forms import Clash, Describer, Optional
 from refcomp.capture.objects import ANYTHING
 from refcomp.capture.state import Slot, Slots, State
+from refcomp.capture.widening import Widening
 from refcomp.errors import Location, RefcompError
 from refcomp.ir.graph import Value
 from refcomp.numpy_api.recorder import Region
@@ -121,8 +122,8 @@ def _joined(tracer: Tracer, state: State, test: Condition, sides: list[Block]) -
     def refuse(slot: Slot, clash: Clash) -> RefcompError:
         first, second = (side.lines.get(slot, location) for side in sides)
         return Disagreement(
-            f"{name_of(state, slot)}{clash.path} is {clash.first} on one side of a branch ({first}), "
-            f"but {clash.second} on the other ({second}).",
+            f"{name_of(state, slot)}{clash.path} is {clash.first} on one side of a branch "
+            f"({first}), but {clash.second} on the other ({second}).",
             "Both must have the same structure, dtype and number of axes: convert one of them.",
             location,
         )

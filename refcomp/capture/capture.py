@@ -39,6 +39,7 @@ class Capture:
     guards: tuple[Guard, ...]
     result: Any  # a source built on `results.OUTPUTS`, or a constant
     seen: dict[str, int]  # the sizes and ints that it read, for the history
+    notes: tuple[str, ...]  # why sizes were specialised or loops unrolled, if they had to be
 
 
 def definition_line(function: Any) -> Location:
@@ -72,8 +73,9 @@ def capture(
         except RefcompError as error:
             refusals.append(error)
             if tracer.outside.symbols.sources and strategy.dynamic is not False:
-                strategy.specialise()
+                strategy.specialise(error)
             elif tracer.has_optional_loops and not strategy.unrolls_all:
+                strategy.give_up("Loops are unrolled", error)
                 strategy.unrolls_all = True
             else:
                 raise
@@ -174,8 +176,18 @@ def _finish(tracer: Tracer, location: Location, returned: Any) -> Capture:
     sources = {given.value: given.source for given in inputs}
     arrays = [given for given in inputs if given.value.type.kind is Kind.ARRAY]
     shared = _shared_memory(tracer, arrays, sources)
+    for loop, reason in tracer.strategy.unrolled.items():
+        tracer.strategy.give_up(
+            f"The loop at line {getattr(loop, 'lineno', 0)} is unrolled", reason
+        )
     return Capture(
-        graph, shared, sources, tuple(outside.guards.values()), result, outside.symbols.seen
+        graph,
+        shared,
+        sources,
+        tuple(outside.guards.values()),
+        result,
+        outside.symbols.seen,
+        tuple(tracer.strategy.notes),
     )
 
 
@@ -198,12 +210,12 @@ def _shared_memory(
     for group in sharing:
         members = [arrays[k] for k, _ in group]
         if not all(member.layout.is_static for member in members):
-            tracer.strategy.specialise()
+            tracer.strategy.specialise("Arguments overlap, and one of them is written.")
             raise Retrace
         if any(a.value in tracer.recorder.chosen_from for a in members):
             raise RefcompError(
-                f"{' and '.join(str(a.source) for a in members)} overlap, one of them is written, and "
-                "one is chosen by a branch or handed on by a loop.",
+                f"{' and '.join(str(a.source) for a in members)} overlap, one of them is written, "
+                "and one is chosen by a branch or handed on by a loop.",
                 "Pass a copy of one of them.",
             )
         dtype = members[0].value.dtype

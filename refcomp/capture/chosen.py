@@ -54,3 +54,17 @@ def through_link(link: Link, view: Traced) -> Steps | None:
     whole = Slice(shape, (0,) * len(shape), (1,) * len(shape))
     chain = extend(storage.layout.shape, steps, (whole, *view.steps))
     return chain if view_layout(storage.layout, chain) else None
+
+
+def links_of(x: Traced) -> tuple[dict[Link, Size], bool]:
+    """The views of inputs that `x` may be, and whether there may be others."""
+    storage = x.storage
+    if storage.is_input:
+        return {(storage, x.steps): 1}, False
+    if not isinstance(storage, Chosen):
+        return {}, False
+    if not x.steps:
+        return storage.links, storage.is_loose
+    found = {(link[0], through_link(link, x)): flag for link, flag in storage.links.items()}
+    usable = {(base, steps): flag for (base, steps), flag in found.items() if steps is not None}
+    return usable, storage.is_loose or len(usable) < len(storage.links)

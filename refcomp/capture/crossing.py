@@ -1,12 +1,12 @@
-"""Takes values across the edge of a branch or a loop: apart into graph values, and together again."""
+"""Takes values across the edge of a block: apart into graph values, and together again."""
 
 from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
-from refcomp.capture.chosen import Chosen
+from refcomp.capture.chosen import Chosen, links_of
 from refcomp.capture.forms import (
     Clash,
     Copied,
@@ -20,14 +20,12 @@ from refcomp.capture.forms import (
     Tree,
     Viewed,
     as_number,
-    children_of,
-    links_of,
     map_ints,
     padded,
-    rebuilt,
     step_ints,
 )
 from refcomp.capture.objects import ANYTHING, MISSING, Perhaps, Refusal
+from refcomp.capture.parts import children_of, rebuilt
 from refcomp.errors import RefcompError
 from refcomp.ir import ops
 from refcomp.ir.graph import Value
@@ -41,10 +39,12 @@ from refcomp.shapes.affine import Affine, Size
 if TYPE_CHECKING:
     from refcomp.capture.tracer import Tracer
 
-Forms = dict[Any, Form]  # by slot
+Forms: TypeAlias = dict[Any, Form]  # by slot
+Path: TypeAlias = tuple[Any, ...]  # a slot, and the keys from there to a leaf
+Refuse: TypeAlias = Callable[[Any, Clash], RefcompError]
 
 
-def _leaves(form: Form, path: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, ...], Form]]:
+def _leaves(form: Form, path: Path) -> Iterator[tuple[Path, Form]]:
     yield path, form
     if isinstance(form, Optional):
         yield from _leaves(form.form, path)
@@ -70,146 +70,139 @@ class Crossing:
     def __init__(self, tracer: Tracer, forms: Forms, mates: set[Any] | None = None) -> None:
         self.tracer, self.recorder, self.forms = tracer, tracer.recorder, forms
         leaves = [leaf for slot, form in forms.items() for leaf in _leaves(form, (slot,))]
+        self.carried = {path: form for path, form in leaves if isinstance(form, Number | Copied)}
         self.holes: dict[Any, Hole] = {}
         for hole in (n for _, form in leaves for n in _ints(form) if isinstance(n, Hole)):
             other = self.holes.get(hole.key, hole)  # as a size, it is known not to be negative
-            self.holes[hole.key] = Hole(
-                hole.key, max(hole.low, other.low), min(hole.high, other.high)
-            )
+            low, high = max(hole.low, other.low), min(hole.high, other.high)
+            self.holes[hole.key] = Hole(hole.key, low, high)
         # The pairs of arrays, each by its path, that may be the same memory.
         self.mates = set() if mates is None else mates
+        self._sizes: dict[Any, Size] = {}  # what fills each hole
+        self._given: dict[Path, Traced] = {}
+        self._certain: dict[Any, Size] = {}
+        self._aliases: dict[Path, set[Storage]] = {}
+
+    def _sized(self, n: Int) -> Size:
+        return self._sizes.get(n.key, 0) if isinstance(n, Hole) else n
 
     def flatten(self, values: dict[Any, Any]) -> list[Value]:
         """Records what it takes to hand these over. ANYTHING is handed over as a blank."""
-        recorder = self.recorder
-        filled: dict[Any, Size] = {}
-        parts: list[Callable[[], Value]] = []
-        storages: dict[Any, Storage] = {}
-
-        def fill(ints: list[Int], sizes: list[Size]) -> None:
-            filled.update({n.key: size for n, size in zip(ints, sizes) if isinstance(n, Hole)})
-
-        def sized(n: Int) -> Size:
-            return filled.get(n.key, 0) if isinstance(n, Hole) else n
-
-        def visit(form: Form, x: Any, path: tuple[Any, ...]) -> None:
-            traced = None if x is ANYTHING else as_number(self.tracer, x)
-            match form:
-                case Optional(inner, flag):
-                    is_bound = x is not MISSING and x is not ANYTHING
-                    fill(
-                        [flag],
-                        [x.flag if isinstance(x, Perhaps) else int(is_bound)] * (x is not ANYTHING),
-                    )
-                    visit(
-                        inner,
-                        x.value if isinstance(x, Perhaps) else x if is_bound else ANYTHING,
-                        path,
-                    )
-                case Tree(_, children):
-                    found = None if x is ANYTHING else children_of(self.tracer, x)
-                    for key, child in children.items():
-                        visit(child, found[1][key] if found else ANYTHING, (*path, key))
-                case Integer(value) if traced is not None:
-                    fill([value], [traced.as_size()])
-                case Viewed(_, steps) if traced is not None:
-                    fill(step_ints(steps), step_ints(padded(traced)))
-                case Number(dtype):
-                    term = (
-                        recorder.emit(ops.Constant.of(0, dtype))
-                        if traced is None
-                        else traced.converted(dtype)
-                    )
-                    parts.append(lambda: term.value)
-                case Copied(dtype, shape) if traced is None:
-                    parts.append(lambda: recorder.add(ops.Empty(dtype, tuple(map(sized, shape)))))
-                case Copied(_, shape) if traced is not None:
-                    links = links_of(traced)[0]
-                    fill(_ints(form), [*traced.sizes, *(links.get(k, 0) for k in form.links)])
-                    storages[path], whole = traced.storage, traced.term
-                    sizes = [m if isinstance(n, Hole) else n for m, n in zip(traced.sizes, shape)]
-                    parts.append(lambda: retyped(whole, sizes).value)
-
+        self._sizes, self._given = {}, {}
         for slot, form in self.forms.items():
-            visit(form, values[slot], (slot,))
-        for (p, a), (q, b) in itertools.combinations(storages.items(), 2):
-            if a is b or a in b.aliases:
+            self._take(form, values[slot], (slot,))
+        arrays = [(path, x) for path, x in self._given.items() if x.kind is Kind.ARRAY]
+        for (p, a), (q, b) in itertools.combinations(arrays, 2):
+            if a.storage is b.storage or a.storage in b.storage.aliases:
                 self.mates.add((p, q))
-        numbers = [recorder.size_term(sized(hole)).value for hole in self.holes.values()]
-        return [*numbers, *(part() for part in parts)]
+        numbers = [self.recorder.size_term(self._sized(hole)).value for hole in self.holes.values()]
+        return [*numbers, *itertools.starmap(self._handed_over, self.carried.items())]
 
-    def instantiate(
-        self, refuse: Callable[[Any, Clash], RefcompError]
-    ) -> tuple[list[Value], Callable[[], dict[Any, Any]]]:
-        """New graph values, and what makes the stand-ins of them once they have been defined."""
-        recorder = self.recorder
-        values = [
-            Value(
-                Type(INT64, (), Kind.PYTHON), variable=recorder.shapes.new_unbacked(h.low, h.high)
+    def _take(self, form: Form, x: Any, path: Path) -> None:
+        if x is ANYTHING or isinstance(form, Same | Clash):
+            return
+        sizes: list[Size] = []
+        if isinstance(form, Optional):
+            sizes = [x.flag if isinstance(x, Perhaps) else int(x is not MISSING)]
+            self._take(
+                form.form, x.value if isinstance(x, Perhaps) else x if sizes[0] else ANYTHING, path
             )
-            for h in self.holes.values()
-        ]
-        variables = {key: Affine.of(x.variable) for key, x in zip(self.holes, values) if x.variable}
-        storages: dict[Any, tuple[Storage, Copied]] = {}
+        elif isinstance(form, Tree):
+            found = children_of(self.tracer, x)
+            for key, child in found[1].items() if found else ():
+                self._take(form.children[key], child, (*path, key))
+        elif (traced := as_number(self.tracer, x)) is not None:
+            if isinstance(form, Integer):
+                sizes = [traced.as_size()]
+            elif isinstance(form, Viewed):
+                sizes = step_ints(padded(traced))
+            else:
+                self._given[path] = traced
+            if isinstance(form, Copied):
+                sizes = [*traced.sizes, *(links_of(traced)[0].get(k, 0) for k in form.links)]
+        self._sizes.update({n.key: m for n, m in zip(_ints(form), sizes) if isinstance(n, Hole)})
 
-        def sized(n: Int) -> Size:
-            return variables[n.key] if isinstance(n, Hole) else n
+    def _handed_over(self, path: Path, form: Number | Copied) -> Value:
+        x = self._given.get(path)
+        if isinstance(form, Number):
+            blank = ops.Constant.of(0, form.dtype)
+            return self.recorder.add(blank) if x is None else x.converted(form.dtype).value
+        if x is None:
+            return self.recorder.add(ops.Empty(form.dtype, tuple(map(self._sized, form.shape))))
+        sizes = [m if isinstance(n, Hole) else n for m, n in zip(x.sizes, form.shape)]
+        return retyped(x.term, sizes).value
 
-        def prepare(form: Form, path: tuple[Any, ...]) -> Callable[[], Any]:
-            match form:
-                case Same(value):
-                    return lambda: value
-                case Clash():
-                    return lambda: Refusal(form.error or refuse(path[0], form))
-                case Integer(n):
-                    return lambda: integer(recorder, sized(n))
-                case Optional(inner, flag):
-                    make = prepare(inner, path)
-                    return lambda: (
-                        MISSING
-                        if flag == 0
-                        else make()
-                        if flag == 1
-                        else Perhaps(make(), sized(flag))
-                    )
-                case Tree(cls, children, originals):
-                    makers = {key: prepare(child, (*path, key)) for key, child in children.items()}
-                    return lambda: self._tree(
-                        cls, {k: make() for k, make in makers.items()}, originals
-                    )
-                case Viewed(storage, steps):
-                    return lambda: Traced(recorder, storage).through(*map_ints(steps, sized))
-                case Number(dtype, kind):
-                    storage = Storage(Value(Type(dtype, (), kind)), Layout((), ()))
-                case Copied(dtype, shape, order):
-                    layout = Layout.dense(tuple(map(sized, shape)), order)
-                    storage = Chosen(
-                        Value(Type(dtype, layout.shape)),
-                        layout,
-                        links={link: sized(flag) for link, flag in form.links.items()},
-                        is_loose=form.is_loose,
-                        is_fragile=form.is_fragile,
-                    )
-                    storages[path] = (storage, form)
-            values.append(recorder.adopt(storage.root, storage.layout))
-            if isinstance(name := (path[0][1] if len(path) == 1 else path[-1]), str):
-                storage.root.name = name.strip("<>")
-            return lambda: Traced(recorder, storage)
+    def narrow_to(self, last: Crossing) -> None:
+        """The values are sure to be those that `last` has just flattened."""
+        for mine, theirs in zip(self.holes, last.holes):
+            if isinstance(size := last._sizes.get(theirs), int):
+                self._certain[mine] = size
+        for path, x in last._given.items():
+            if x.kind is Kind.ARRAY:
+                self._aliases[path] = {x.storage, *x.storage.aliases}
 
-        makers = {slot: prepare(form, (slot,)) for slot, form in self.forms.items()}
+    def instantiate(self, refuse: Refuse) -> tuple[list[Value], Callable[[], dict[Any, Any]]]:
+        """New graph values, and what makes the stand-ins of them once they have been defined."""
+        recorder, values = self.recorder, []
+        for key, hole in self.holes.items():
+            variable = recorder.shapes.new_unbacked(hole.low, hole.high)
+            values.append(Value(Type(INT64, (), Kind.PYTHON), variable=variable))
+            self._sizes[key] = Affine.of(variable)
+        storages = {path: self._storage(path, form) for path, form in self.carried.items()}
 
         def finish() -> dict[Any, Any]:
-            for storage, form in storages.values():
-                may_be_same(recorder, storage, set(form.aliases))
+            for path, form in self.carried.items():
+                if isinstance(form, Copied):
+                    aliases = form.aliases & self._aliases.get(path, form.aliases)
+                    may_be_same(recorder, storages[path], set(aliases))
             for p, q in self.mates:
                 if p in storages and q in storages:
-                    may_be_same(recorder, storages[p][0], {storages[q][0]})
-            return {slot: make() for slot, make in makers.items()}
+                    may_be_same(recorder, storages[p], {storages[q]})
+            forms = self.forms.items()
+            return {slot: self._made(form, (slot,), storages, refuse) for slot, form in forms}
 
-        return values, finish
+        return [*values, *(storage.root for storage in storages.values())], finish
 
-    def _tree(self, cls: type, children: dict[Any, Any], originals: tuple[Any, ...]) -> Any:
-        tree = rebuilt(self.tracer, cls, children)
-        if originals:
-            self.tracer.containers.freeze(tree, *originals)
-        return tree
+    def _known(self, n: Int) -> Size:
+        return self._certain.get(n.key, self._sized(n)) if isinstance(n, Hole) else n
+
+    def _storage(self, path: Path, form: Number | Copied) -> Storage:
+        name = path[0][1] if len(path) == 1 else path[-1]
+        name = name.strip("<>") if isinstance(name, str) else ""
+        if isinstance(form, Number):
+            storage = Storage(Value(Type(form.dtype, (), form.kind), name), Layout((), ()))
+        else:
+            layout = Layout.dense(tuple(map(self._sized, form.shape)), form.order)
+            storage = Chosen(
+                Value(Type(form.dtype, layout.shape), name),
+                layout,
+                links={
+                    link: known for link, flag in form.links.items() if (known := self._known(flag))
+                },
+                is_loose=form.is_loose,
+                is_fragile=form.is_fragile,
+            )
+        self.recorder.adopt(storage.root, storage.layout)
+        return storage
+
+    def _made(self, form: Form, path: Path, storages: dict[Path, Storage], refuse: Refuse) -> Any:
+        match form:
+            case Same(value):
+                return value
+            case Clash():
+                return Refusal(form.error or refuse(path[0], form))
+            case Integer(n):
+                return integer(self.recorder, self._known(n))
+            case Optional(inner, flag):
+                value, known = self._made(inner, path, storages, refuse), self._known(flag)
+                return MISSING if known == 0 else value if known == 1 else Perhaps(value, known)
+            case Viewed(storage, steps):
+                return Traced(self.recorder, storage).through(*map_ints(steps, self._sized))
+            case Tree(cls, children, originals):
+                parts = {
+                    k: self._made(x, (*path, k), storages, refuse) for k, x in children.items()
+                }
+                tree = rebuilt(self.tracer, cls, parts)
+                self.tracer.containers.freeze(*originals, *[tree] * bool(originals))
+                return tree
+        return Traced(self.recorder, storages[path])

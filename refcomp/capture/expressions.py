@@ -15,7 +15,7 @@ from refcomp.capture.scopes import Scope
 from refcomp.capture.syntax import FunctionNode
 from refcomp.errors import RefcompError
 from refcomp.numpy_api.python_scalars import negation, truth
-from refcomp.numpy_api.traced import Condition, Traced
+from refcomp.numpy_api.traced import Condition, HostScalar, Traced
 from refcomp.shapes.affine import variables
 
 if TYPE_CHECKING:
@@ -224,7 +224,8 @@ class Expressions:
             return truth((items == x).any())
         if type(items) not in (list, tuple) or not any(isinstance(y, Traced) for y in (x, *items)):
             return x in items
-        if isinstance(x, Traced) and x.sizes and any(self.tracer.is_same(x, y) for y in items):
+        is_outside = isinstance(x, Traced) and (x.sizes or isinstance(x, HostScalar))
+        if is_outside and any(self.tracer.is_same(x, y) for y in items):
             return True
         absent: Test = True
         for item in items:

@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING, Any
 
 from refcomp import control_flow
 from refcomp.capture.branches import branch
-from refcomp.capture.forms import Clash, Widening
+from refcomp.capture.forms import Clash
 from refcomp.capture.loops import Rolling
 from refcomp.capture.objects import throw
 from refcomp.capture.scopes import Scope
+from refcomp.capture.widening import Widening
 from refcomp.numpy_api.python_scalars import truth
 from refcomp.numpy_api.traced import Condition, Disagreement, concrete, integer, size_of
 from refcomp.shapes.affine import Size

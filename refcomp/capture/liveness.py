@@ -6,6 +6,7 @@ import ast
 import functools
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import Any
 
 from refcomp.capture.syntax import FunctionNode, own_nodes
 
@@ -45,6 +46,7 @@ class Liveness:
             case ast.With(items, body):
                 return _read(*items) | self.block(body, live, loop)
             case ast.Try() | ast.Match():
+                parts: list[Any]
                 parts = node.cases if isinstance(node, ast.Match) else [node, *node.handlers]
                 blocks = [part.body for part in parts]
                 blocks += [node.orelse, node.finalbody] if isinstance(node, ast.Try) else []

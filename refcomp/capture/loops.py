@@ -21,10 +21,10 @@ from refcomp.capture.forms import (
     Same,
     Tree,
     Viewed,
-    Widening,
     as_number,
 )
 from refcomp.capture.state import Slot, Slots, State
+from refcomp.capture.widening import Widening
 from refcomp.errors import RefcompError
 from refcomp.ir import ops
 from refcomp.ir.graph import Value
@@ -32,6 +32,7 @@ from refcomp.ir.types import INT64, Kind, Type
 from refcomp.numpy_api.recorder import Region
 from refcomp.numpy_api.traced import Condition, Disagreement, StaleCopy, operand
 from refcomp.shapes.affine import GREATEST, LEAST, Affine, Size
+from refcomp.shapes.environment import Relation
 
 if TYPE_CHECKING:
     from refcomp.capture.tracer import Tracer
@@ -59,6 +60,7 @@ class Rolling:
             crossing = Crossing(self.tracer, forms, mates)
             first = crossing.flatten({slot: self.state[slot] for slot in forms})
             known, spoiled, count = len(mates), recorder.spoiled, recorder.count
+            names = len(recorder.shapes.names)
             block, inputs = self._trace(crossing)
             widened = self._widened(forms, block)
             # What was taken for a constant is not one, if a later part of the turn writes to it.
@@ -66,11 +68,10 @@ class Rolling:
             if widened == _renumbered(self.tracer, forms) and not was_misled:
                 outputs = self._outputs(crossing, block)
                 if len(mates) == known:
-                    return self._record(
-                        Crossing(self.tracer, widened, mates), block, first, inputs, outputs
-                    )
+                    return self._record(crossing, widened, block, first, inputs, outputs)
             recorder.ended |= block.region.defined
             forms, recorder.count = widened, count
+            del recorder.shapes.names[names:]
         raise RefcompError(
             "What this loop carries from turn to turn does not settle.",
             "Give each variable its final type before the loop.",
@@ -154,6 +155,7 @@ class Rolling:
     def _record(
         self,
         crossing: Crossing,
+        forms: Forms,
         block: Block,
         first: list[Value],
         inputs: list[Value],
@@ -162,7 +164,10 @@ class Rolling:
         recorder = self.tracer.recorder
         taken = block.region.taken(outputs)
         body = recorder.close(block.region, "body", [*inputs, *taken], outputs)
-        results, finish = crossing.instantiate(self._refuse)
+        after = Crossing(self.tracer, forms, crossing.mates)
+        if self.stop is None or recorder.shapes.proves(Relation(self.stop, ">", self.start)):
+            after.narrow_to(crossing)
+        results, finish = after.instantiate(self._refuse)
         recorder.add_node(ops.Loop(body, self.start, self.stop), [*first, *taken], results)
         recorder.stale |= block.stale
         self.state.apply(finish())

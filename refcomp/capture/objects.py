@@ -146,7 +146,7 @@ class Function(StandIn):
         super().__init__(tracer, _real=real, _source=source)
 
     def __eq__(self, other: object) -> bool:
-        return self._tracer.is_same(self, other)
+        return bool(self._tracer.is_same(self, other))
 
     def __hash__(self) -> int:
         return self._tracer.outside.hash_of(self)

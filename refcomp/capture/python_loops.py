@@ -179,7 +179,7 @@ class PythonLoop:
         is_generator = isinstance(self.items, types.GeneratorType)
         if has_effects or is_generator:
             raise RefcompError(
-                "A loop over a generator cannot be left on a condition that depends on array values.",
+                "A loop over a generator cannot be left on a condition of array values.",
                 "Make a list of it first.",
             )
         if items is self.items:
@@ -266,7 +266,7 @@ class PythonLoop:
         )
 
     def _swapped(self, done: int) -> tuple[list[str], int] | None:
-        """The variables among which a turn passes the same arrays round, and how many turns that takes."""
+        """The variables among which a turn passes arrays round, and the period of that."""
         names = [
             name
             for name in sorted(assigned_in(self.node) & self.live)
@@ -292,7 +292,7 @@ class PythonLoop:
         return None
 
     def _rolled_by_periods(self, done: int, names: list[str], period: int) -> Flow:
-        """After a whole period each array is back, so only the way out has to say where they are."""
+        """After a period each array is back, so only the way out has to say where they are."""
         values, slot = self.values, self._hidden("arrangement")
         arrangements = [[values[name] for name in names]]
         ours = {id(x) for x in arrangements[0]} | {id(ANYTHING)}

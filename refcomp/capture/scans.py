@@ -10,8 +10,8 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from refcomp import control_flow, trees
 from refcomp.capture.branches import VALUE, trace_block
-from refcomp.capture.forms import children_of, rebuilt
 from refcomp.capture.higher_order import Carry
+from refcomp.capture.parts import children_of, rebuilt
 from refcomp.capture.state import State
 from refcomp.errors import RefcompError
 from refcomp.ir import ops

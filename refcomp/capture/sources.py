@@ -38,6 +38,7 @@ class Stage(enum.IntEnum):
     SHAPE = enum.auto()
     EQUALITY = enum.auto()
     RANGE = enum.auto()
+    STRIDE = enum.auto()
     CONDITION = enum.auto()
 
 
@@ -48,7 +49,7 @@ class Guard:
     stage: Stage = Stage.TYPE
 
     def __str__(self) -> str:
-        is_inferred = self.stage > Stage.SHAPE
+        is_inferred = self.stage in (Stage.EQUALITY, Stage.RANGE, Stage.CONDITION)
         return f"{self.condition}  # {self.location}" if is_inferred else str(self.condition)
 
 

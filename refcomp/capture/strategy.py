@@ -43,6 +43,13 @@ class Strategy:
     unrolls_all: bool = False
     unending: set[ast.AST] = field(default_factory=set)  # even then, these stay
 
-    def specialise(self) -> None:
+    notes: list[str] = field(default_factory=list)  # why it has had to give something up
+
+    def give_up(self, what: str, reason: BaseException | str) -> None:
+        place, cause = getattr(reason, "location", None), getattr(reason, "cause", reason)
+        self.notes.append(f"{what}{f' because of {place}' if place else ''}: {cause}")
+
+    def specialise(self, reason: BaseException | str) -> None:
+        self.give_up("Sizes are specialised", reason)
         self.dynamic = False
         self.unrolled.clear()  # a symbolic size may have been the obstacle

@@ -11,6 +11,7 @@ from refcomp.shapes.affine import (
     Affine,
     Atom,
     Remainder,
+    Shape,
     Size,
     Variable,
     as_python,
@@ -18,6 +19,7 @@ from refcomp.shapes.affine import (
     hint,
     is_static,
     lone_atom,
+    product,
     substitute,
     variables,
 )
@@ -32,7 +34,6 @@ class Symbols:
         self.sources: dict[Variable, Source] = {}
         self.seen: dict[str, int] = {}  # for the history
         self.axes: dict[Variable, str] = {}  # the variables that are sizes of arrays
-        self.has_symbolic_arrays = False
         self._outside, self._strategy = outside, strategy
         self._shapes = outside.tracer.recorder.shapes
         self._shapes.on_guard = self.guard
@@ -64,74 +65,68 @@ class Symbols:
 
     def layout(self, array: Any, source: Source) -> Layout:
         """Where the array's elements lie, with guards for all that is not a symbol."""
-        outside, strides = self._outside, [stride // array.itemsize for stride in array.strides]
-        plain = Layout(array.shape, tuple(strides))
-        shape, steps = (outside.attribute(source, name) for name in ("shape", "strides"))
+        outside = self._outside
+        plain = Layout(array.shape, tuple(stride // array.itemsize for stride in array.strides))
+        shape, strides = (outside.attribute(source, name) for name in ("shape", "strides"))
         axes = [outside.source("{}[{}]", shape, k) for k in range(array.ndim)]
         varies = [self.is_symbolic(axis, n) and n > 1 for axis, n in zip(axes, array.shape)]
-        moving = [
-            k for k in reversed(plain.order) if array.shape[k] > 1 and strides[k] and array.size
-        ]
-        gaps = {k: outside.source("{}[{}]", steps, k) for k in moving}
-        spreads = {k for k in moving if self.is_symbolic(gaps[k], strides[k])}
-
-        is_irregular = Layout(
-            tuple(array.shape[k] for k in moving), tuple(strides[k] for k in moving)
-        ).may_overlap_itself
-        is_dense = plain.is_dense(plain.order)
-        if (
-            self._strategy.dynamic is False
-            or is_irregular
-            or not (any(varies) or (spreads and not is_dense))
-        ):
+        long = [k for k in reversed(plain.order) if array.shape[k] > 1 and array.size]
+        steps = {k: outside.source("{}[{}]", strides, k) for k in long}  # the fastest first
+        spreads = {k for k, step in steps.items() if self.is_symbolic(step, array.strides[k])}
+        moving = [k for k in long if array.strides[k]]
+        solid = Layout(
+            tuple(array.shape[k] for k in moving), tuple(plain.strides[k] for k in moving)
+        )
+        is_changing = any(varies) or (spreads and not plain.is_dense(plain.order))
+        if self._strategy.dynamic is False or not is_changing or solid.may_overlap_itself:
             outside.guard("{} == {}", shape, array.shape, stage=Stage.SHAPE)
-            outside.guard("{} == {}", steps, array.strides, stage=Stage.SHAPE)
+            outside.guard("{} == {}", strides, array.strides, stage=Stage.SHAPE)
             return plain
-        self.has_symbolic_arrays = True
         outside.guard("{}.ndim == {}", source, array.ndim)
         sizes = tuple(self._size(axis, n, v) for axis, n, v in zip(axes, array.shape, varies))
-        found = list(Layout.dense(sizes).strides)
-        natural: Size = 1  # the next stride, if there is no gap
-        reach: Size = 1  # of the faster axes: a stride is no less
-        for k in moving:
-            sign, stride = (1 if strides[k] > 0 else -1), natural
-            if abs(strides[k]) != hint(natural):
-                stride = abs(strides[k])
-                if k in spreads or not is_static(reach):
-                    exact = outside.source(f"({{}} // {sign * array.itemsize})", gaps[k])
-                    least = reach + 1 if reach == natural else reach
-                    stride = self.new(exact, stride, least, MAX_SIZE)
-                    self.guard(Relation(stride, ">=", least), Stage.RANGE)
-            if lone_atom(stride) not in self.sources or stride == natural:
-                self._require(gaps[k], "==", stride * sign * array.itemsize, Stage.SHAPE)
-            found[k], natural = stride * sign, stride * sizes[k]
-            reach += (sizes[k] - 1) * stride
-        layout = Layout(
-            sizes,
-            tuple(0 if n > 1 and not s else x for x, n, s in zip(found, array.shape, strides)),
-        )
-        for k in (k for k, n in enumerate(array.shape) if n > 1 and not strides[k] and array.size):
-            self._require(outside.source("{}[{}]", steps, k), "==", 0, Stage.SHAPE)
         if len(moving) < sum(n > 1 for n in array.shape):  # so memory does not limit its sizes
-            for size in dict.fromkeys([*sizes, layout.size]):
-                if not is_static(size):
-                    self.guard(Relation(size, "<=", MAX_SIZE), Stage.RANGE)
-        self._shapes.assume(Relation(layout.size, "<=", MAX_SIZE), everywhere=True)
-        return layout
+            for size in (x for x in (*sizes, product(sizes)) if not is_static(x)):
+                self.guard(Relation(size, "<=", MAX_SIZE), Stage.RANGE)
+        self._shapes.assume(Relation(product(sizes), "<=", MAX_SIZE), everywhere=True)
+        return Layout(sizes, self._strides(array, sizes, steps, spreads))
 
-    def _require(self, source: Source, sign: str, size: Size, stage: Stage) -> None:
-        right = size if isinstance(size, int) else self.source("{}", size)
-        self._outside.guard(f"{{}} {sign} {{}}", source, right, stage=stage)
+    def _strides(
+        self, array: Any, sizes: Shape, steps: dict[int, Source], spreads: set[int]
+    ) -> Shape:
+        """A stride that leaves no gap follows from the sizes. Any other may be a symbol."""
+        found = list(Layout.dense(sizes).strides)
+        gapless: Size = 1
+        reach: Size = 1  # of the faster axes: a stride is no less
+        for k, step in steps.items():
+            unit = array.itemsize if array.strides[k] >= 0 else -array.itemsize
+            value = array.strides[k] // unit
+            is_gapless = value == hint(gapless)
+            stride = gapless if is_gapless else value
+            if value and not is_gapless and (k in spreads or not is_static(reach)):
+                least = 2 if reach == 1 else reach  # a stride of 1 deserves code of its own
+                stride = self.new(
+                    self._outside.source("({} // {})", step, unit), value, least, MAX_SIZE
+                )
+                self.guard(Relation(stride, ">=", least), Stage.STRIDE)
+            else:
+                self._outside.guard("{} == {}", step, self._part(stride * unit), stage=Stage.STRIDE)
+            found[k] = stride if unit > 0 else -stride
+            if value:
+                gapless, reach = stride * sizes[k], reach + (sizes[k] - 1) * stride
+        return tuple(found)
+
+    def _part(self, size: Size) -> Source | int:
+        return size if isinstance(size, int) else self.source("{}", size)
 
     def _size(self, axis: Source, value: int, varies: bool) -> Size:
         origin, strategy = str(axis), self._strategy
-        if not varies or (known := self._known_size(origin, value)) is not None:
-            size = known if varies else value
-            assert size is not None
-            self._require(axis, "==", size, Stage.SHAPE if is_static(size) else Stage.EQUALITY)
-            return size
+        if (known := self._known_size(origin, value) if varies else value) is not None:
+            sides = (self._part(known), axis) if lone_atom(known) else (axis, self._part(known))
+            stage = Stage.SHAPE if is_static(known) else Stage.EQUALITY
+            self._outside.guard("{} == {}", *sides, stage=stage)
+            return known
         factor = strategy.multiples.get(origin, 1)
-        self._require(axis, ">=", 2, Stage.RANGE)
+        self._outside.guard("{} >= 2", axis, stage=Stage.RANGE)
         if factor > 1 and value % factor == 0:
             self._outside.guard("{} % {} == 0", axis, factor, stage=Stage.RANGE)
             whole = self._outside.source("({} // {})", axis, factor)

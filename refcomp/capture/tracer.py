@@ -119,7 +119,7 @@ class Tracer:
             error
         )
         if is_about_sizes and self.outside.symbols.sources and self.strategy.dynamic is not False:
-            self.strategy.specialise()  # its message has the sizes in it, as NumPy's does
+            self.strategy.specialise(error)  # its message has the sizes in it, as NumPy's does
             raise Retrace
 
     def record_exception(self, error: BaseException) -> None:

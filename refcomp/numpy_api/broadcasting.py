@@ -7,6 +7,7 @@ one operand is given the other's size, by a slice that leaves nothing out.
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -76,7 +77,7 @@ def _must_match(recorder: Recorder, m: Size, n: Size, may_stretch: list[Size], w
         return bool(answer)
     ones = [each for x in may_stretch if not shapes.proves(~(each := Relation(x, "==", 1)))]
     if ones:
-        is_one = functools.reduce(Term.__or__, map(recorder.relation_term, ones))
+        is_one = functools.reduce(operator.or_, map(recorder.relation_term, ones))
         details = map(recorder.size_term, (m, n))
         recorder.check(
             recorder.relation_term(equal) | ~is_one, RefcompError, _ONE_BY_CHANCE, *details

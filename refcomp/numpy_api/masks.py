@@ -32,9 +32,7 @@ def flat_positions(mask: Traced) -> Term:
         found = recorder.emit(ops.Scatter((), None), places, everywhere, flat.select(rank, count))
         return found.slice(0, 0, count)
 
-    # An argument may overlap another one that is written.
-    version = recorder.writes if mask.storage.is_input else mask.storage.writes
-    positions: Term = recorder.remembered((mask.term.value, version), find, per_turn=True)
+    positions: Term = mask.derived(find)
     return positions
 
 

@@ -27,7 +27,8 @@ _DIVISIONS = {
     np.remainder: "float modulo by zero",
 }
 _MATH_NAMES = """sqrt exp exp2 expm1 log log2 log10 log1p sin cos tan sinh cosh tanh fabs cbrt asin
-    acos atan asinh acosh atanh degrees radians isnan isinf isfinite atan2 hypot copysign fmod pow"""
+    acos atan asinh acosh atanh degrees radians isnan isinf isfinite atan2 hypot copysign fmod
+    pow"""
 _MATH = {getattr(math, name): getattr(np, name) for name in _MATH_NAMES.split()}
 _CAN_OVERFLOW = [np.exp, np.exp2, np.expm1, np.sinh, np.cosh, np.power]
 _ROUNDINGS = {int: np.trunc, round: np.rint, math.floor: np.floor, math.ceil: np.ceil}

@@ -60,7 +60,7 @@ class Recorder(Builder):
         self.namespace: Any = np  # what the traced program is given for the numpy module
         self.uncatchable = ""  # set inside `try`, where a run-time error could not be handled
         self.shapes = ShapeEnvironment()
-        self.host_integer: Callable[[Size], Any] = int  # the stand-in for a backed size
+        self.host_integer: Callable[[Size], Any] = lambda size: size  # a backed size's stand-in
         self.takes_variables = True  # whether the emitter does
         self.specialises_sizes = False
         self.regions = [Region(nodes=self.nodes)]

@@ -142,7 +142,17 @@ class Traced:
             term = self.term.call(np.minimum, self.term, GREATEST) if high > GREATEST else self.term
             return self.recorder.bind(term.astype(INT64), low, min(high, GREATEST))
 
-        return bind() if self.kind is Kind.ARRAY else self.recorder.remembered(self._value, bind)
+        size: Size = self.derived(bind)
+        return size
+
+    def derived(self, make: Callable[[], Any]) -> Any:
+        """What `make` gave when it was last asked, if the contents cannot have changed since."""
+        recorder, is_array = self.recorder, self.kind is Kind.ARRAY
+        # An argument may overlap another one that is written.
+        is_shared = self.storage.is_input or self.storage.aliases
+        version = is_array and (recorder.writes if is_shared else self.storage.writes)
+        key = (make.__code__, self.storage, self.steps, version)
+        return recorder.remembered(key, make, per_turn=is_array)
 
     def converted(self, dtype: DType) -> Term:
         """The contents as `dtype`, by the rules for an operand of this kind."""
@@ -295,7 +305,7 @@ def specialised(recorder: Recorder, size: Size) -> int:
     if (number := recorder.shapes.specialise(size)) is None:
         raise RefcompError(
             "A size is needed here as a plain number, but it depends on the data.",
-            "Use an array of fixed size with a mask, or do this step outside the compiled function.",
+            "Use a fixed size and a mask, or do this step outside the compiled function.",
         )
     return number
 

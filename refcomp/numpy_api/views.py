@@ -74,7 +74,7 @@ def may_be_same(recorder: Recorder, storage: Storage, others: set[Storage]) -> N
 
 def shape_argument(recorder: Recorder, shape: Any) -> Shape:
     if isinstance(shape, Traced) and shape.sizes or isinstance(shape, np.ndarray | range):
-        shape = list(shape)
+        shape = [shape[k] for k in range(len(shape))]  # type: ignore[arg-type]
     items = shape if isinstance(shape, list | tuple) else [shape]
     if any(isinstance(item, bool) for item in items):
         raise TypeError("an integer is required")

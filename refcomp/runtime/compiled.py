@@ -126,7 +126,13 @@ class Compiled(Transparent, Generic[P, R]):
         module, graphs = lowered.module, {name: str(x) for name, x in lowered.stages.items()}
         guards = [str(guard) for guard in captured.guards]
         return Explanation(
-            captured.graph.name, graphs, guards, module.kernels, module.source, module.peak_bytes
+            captured.graph.name,
+            graphs,
+            guards,
+            module.kernels,
+            module.source,
+            module.peak_bytes,
+            captured.notes,
         )
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:

@@ -32,13 +32,15 @@ class Explanation:
     kernels: Sequence[KernelText]  # each distinct one
     source: str
     peak_bytes: int  # the most temporary memory in use at once
+    notes: Sequence[str] = ()  # why sizes were specialised or loops unrolled, if they had to be
 
     def _title(self) -> str:
         kernels = f"{len(self.kernels)} kernel{'s' * (len(self.kernels) != 1)}"
         return f"{self.name}: {kernels}, {self.peak_bytes:,} bytes of temporary memory"
 
     def _sections(self) -> dict[str, str]:
-        return {"guards": "\n".join(self.guards), **self.graphs, "source": self.source}
+        notes = {"notes": "\n".join(self.notes)} if self.notes else {}
+        return {**notes, "guards": "\n".join(self.guards), **self.graphs, "source": self.source}
 
     def __repr__(self) -> str:
         parts = [f"== {name} ==\n{text}" for name, text in self._sections().items()]

@@ -80,11 +80,12 @@ class Variable(Atom):
     high: Size = GREATEST
     hint: int | None = None
     origin: str = ""
+    least: int = LEAST  # a number that it is no less than, where `low` does not show one
     serial: int = field(default_factory=_serials.__next__)
 
     @functools.cached_property
     def bounds(self) -> tuple[int, int]:
-        low = max(bounds(self.low)[0], LEAST)
+        low = max(bounds(self.low)[0], self.least)
         return low, max(min(bounds(self.high)[1], GREATEST), low)
 
     @functools.cached_property

@@ -8,10 +8,12 @@ from __future__ import annotations
 
 import contextlib
 import operator
+import re
+import string
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
-from refcomp.names import Namer
+from refcomp.names import identifier
 from refcomp.shapes import algebra
 from refcomp.shapes.affine import (
     GREATEST,
@@ -96,16 +98,22 @@ class ShapeEnvironment:
         self.on_guard = on_guard
         # Guards hold everywhere. What is checked holds from there to the end of its block.
         self._facts = [Facts(), Facts()]
-        self._unbacked = 0
-        self._namer = Namer(f"{letter}{n}" for letter in "su" for n in range(100))
+        self.names: list[str] = []  # of the unbacked variables
 
     def new_backed(self, origin: str, value: int, low: Size, high: Size) -> Variable:
-        self.backed.append(Variable(f"s{len(self.backed)}", low, high, value, origin))
+        """If `low` is symbolic, it must be positive."""
+        least = low if isinstance(low, int) else 1
+        self.backed.append(Variable(f"s{len(self.backed)}", low, high, value, origin, least))
         return self.backed[-1]
 
     def new_unbacked(self, low: Size = LEAST, high: Size = GREATEST, name: str = "") -> Variable:
-        self._unbacked += not name
-        return Variable(self._namer.fresh(name) if name else f"u{self._unbacked - 1}", low, high)
+        """u0, u1 and so on, unless the user has a name for it."""
+        name = identifier(name) if name else ""
+        if not name or name in self.names or re.fullmatch(r"[su]\d+", name):
+            stem = f"{name}_" if name else "u"
+            name = f"{stem}{sum(each.rstrip(string.digits) == stem for each in self.names)}"
+        self.names.append(name)
+        return Variable(name, low, high)
 
     @contextlib.contextmanager
     def scope(self, facts: Facts) -> Iterator[None]:

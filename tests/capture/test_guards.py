@@ -127,8 +127,10 @@ def test_recompile_reasons_use_the_names_of_the_arguments():
 
 
 def test_endless_recompilation_warns_and_goes_on():
-    with pytest.warns(UserWarning, match=r"x\.shape"):
-        assert compiles(lambda x: x + 1, *[(np.ones(n),) for n in range(70)]) == 70
+    compiled = rc.compile(lambda x: x + 1, backend="numpy", dynamic=False)
+    with pytest.warns(UserWarning, match=r"`x\.shape` keeps changing"):
+        assert [len(compiled(np.ones(n))) for n in range(70)] == list(range(70))
+    assert compiled.stats.compiles == 70
 
 
 def overlapping(split):
@@ -256,4 +258,4 @@ def test_numpy_functions_of_a_float_can_decide_a_loop():
             x = x + duration
         return x
 
-    assert compiles(advance, (X, 1.0), (X, 1.125), (X, 9.0)) == 2
+    assert compiles(advance, (X, 1.0), (X, 1.125), (X, 9.0)) == 1

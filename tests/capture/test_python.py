@@ -312,10 +312,9 @@ COUNTER = 0
 LOG = []
 
 
-def branch_on_values(x):
+def index_a_list_by_a_value(x):
     x += 1
-    if x[0] > 0:  # here
-        x += 1
+    return [1, 2][x.argmax()]  # here
 
 
 def write_a_global(x):
@@ -387,14 +386,14 @@ def recurse(x):
 
 
 def spin(x):
-    while True:
+    for _ in itertools.count():
         pass  # here
 
 
 @pytest.mark.parametrize(
     "function",
     [
-        branch_on_values,
+        index_a_list_by_a_value,
         write_a_global,
         grow_an_outside_list,
         set_an_attribute,
