@@ -55,7 +55,9 @@ class Reduce(Op):
     def evaluate(self, *operands: Any) -> Any:
         (x,) = operands
         wide = _accurately(x) if self.combine is np.add else x
-        return self.combine.reduce(wide, self.axes, wide.dtype).astype(x.dtype)
+        # NumPy's extrema have no identity, but an axis may prove empty only at run time.
+        start: Any = {} if x.size else {"initial": identity(self.combine, wide.dtype)}
+        return self.combine.reduce(wide, self.axes, wide.dtype, **start).astype(x.dtype)
 
     def spell(self, *operands: str) -> str:
         return f"{self.combine.__name__}.reduce({operands[0]}, axes={self.axes})"

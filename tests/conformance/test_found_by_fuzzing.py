@@ -1,0 +1,20 @@
+"""Faults that the fuzzer found, each reduced to a few lines."""
+
+import numpy as np
+
+from conformance.judge import Call, emitter_engine, judge
+
+
+def assert_matches_numpy(function, backend, *calls, dynamic=True):
+    def copied(arguments):
+        return Call(lambda: [a.copy() if isinstance(a, np.ndarray) else a for a in arguments])
+
+    verdict = judge(function, [copied(call) for call in calls], emitter_engine(backend, dynamic))
+    assert verdict.passed, str(verdict)
+
+
+def test_an_extremum_of_no_elements_is_its_initial_value(backend):
+    def extrema(x, k):
+        return x[x > k].max(initial=-9), x[k:].min(initial=9)
+
+    assert_matches_numpy(extrema, backend, (np.arange(5.0), 2), (np.arange(5.0), 7))
