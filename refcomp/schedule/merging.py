@@ -214,9 +214,6 @@ def _without_dead_stores(done: list[Work]) -> list[Work]:
             isinstance(work, Assign) and work.register.is_local and work.register not in read_later
         ):
             continue
-        elif isinstance(work, Assign) and work.register.is_local:
-            if work.register not in read_later:
-                continue
         read_later |= reads_of(work)
         kept.append(work)
     return kept[::-1]
