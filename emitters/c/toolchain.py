@@ -30,6 +30,8 @@ _FLAGS = (
     *("-fwrapv", "-ffp-contract=off"),
     # One block of scratch holds arrays of different types, one after another.
     "-fno-strict-aliasing",
+    # A short loop that straddles a line of the instruction cache made layer norm 12% slower.
+    "-falign-loops=32",
     # Vectors are passed only within a module, so their calling convention does not matter.
     "-Wno-psabi",
     "-Werror=implicit-function-declaration",
