@@ -131,6 +131,7 @@ class Advanced:
 
 def advanced_key(a: Traced, items: list[tuple[int, Any]], value: Term | None = None) -> Advanced:
     """Records the checks on the indices. As in NumPy, the shape of a `value` is checked first."""
+    a, items = _with_flat_mask(a, items)
     view = basic_view(a, items)
     arrays: list[tuple[int, int, Traced]] = []  # axis of a, axis of the view, index
     in_range: set[int] = set()
@@ -165,6 +166,21 @@ def advanced_key(a: Traced, items: list[tuple[int, Any]], value: Term | None = N
         for axis, _, index in arrays
     ]
     return Advanced(view, indices, shape, axes)
+
+
+def _with_flat_mask(
+    a: Traced, items: list[tuple[int, Any]]
+) -> tuple[Traced, list[tuple[int, Any]]]:
+    """A mask of several axes as one of a single axis, where that is a view and the whole key."""
+    (_, mask), *rest = items
+    if not is_mask(mask) or mask.ndim < 2 or any(x is not ... and x is not ALL for _, x in rest):
+        return a, items
+    require_matching(a, 0, mask)
+    shape = (product(a.sizes[: mask.ndim]), *a.sizes[mask.ndim :])
+    if not (a.layout.reshaped(shape) and mask.layout.reshaped((mask.count,))):
+        return a, items
+    flat = a.through(Reshape(shape))
+    return flat, spelled_out(flat, [mask.through(Reshape((mask.count,)))])
 
 
 def require_matching(a: Traced, axis: int, mask: Traced) -> None:

@@ -23,14 +23,8 @@ def flat_positions(mask: Traced) -> Term:
 
     def find() -> Term:
         flat = mask.converted(BOOL).reshape((mask.count,))
-        ones = flat.astype(INT64)
-        count = recorder.bind(ones.reduce(np.add), 0, mask.count)
-        # Each true element goes to its rank, and each false one to a spare place at the end.
-        rank = recorder.emit(ops.Accumulate(np.add, 0), ones) - 1
-        places = recorder.emit(ops.Empty(INT64, (count + 1,)))
-        everywhere = recorder.emit(ops.Iota(mask.count))
-        found = recorder.emit(ops.Scatter((), None), places, everywhere, flat.select(rank, count))
-        return found.slice(0, 0, count)
+        count = recorder.bind(flat.astype(INT64).reduce(np.add), 0, mask.count)
+        return recorder.emit(ops.Nonzero(count), flat)
 
     positions: Term = mask.derived(find)
     return positions

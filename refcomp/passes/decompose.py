@@ -11,11 +11,11 @@ from refcomp.ir.graph import Builder, Graph, Node, Value, map_subgraphs, rewrite
 from refcomp.ir.ops.elementwise import COMPARISONS
 from refcomp.ir.ops.reductions import identity
 from refcomp.ir.terms import Term
-from refcomp.ir.types import BOOL, FLOAT32, INT32, DType, is_float, is_half, widened
+from refcomp.ir.types import BOOL, FLOAT32, INT32, INT64, DType, is_float, is_half, widened
 from refcomp.passes import decompose_floats as floats
 from refcomp.passes import decompose_integers as integers
 from refcomp.passes.decompose_casts import convert
-from refcomp.shapes.affine import product
+from refcomp.shapes.affine import Size, bounds, product
 from refcomp.shapes.guesses import typical
 
 _EVERYWHERE = (np.add, np.subtract, np.multiply, np.negative, np.maximum, np.minimum, np.power)
@@ -80,6 +80,8 @@ def decompose(graph: Graph, is_library_product: Callable[[DType, int, int, int],
                 new = terms[0].constant(0).broadcast_to(node.result.shape)
             case ops.Reduce() | ops.ArgReduce() | ops.Accumulate() if terms[0].dtype == BOOL:
                 new = convert(terms[0].emit(node.op, terms[0].astype(INT32)), node.result.dtype)
+            case ops.Nonzero(count):
+                new = _nonzero(terms[0], count)
             case ops.Scatter(_, np.ufunc()):
                 new = _combining_scatter(node, terms)
         return new.value if new else None
@@ -142,6 +144,18 @@ def _product(
     if not k:
         return a.constant(0, dtype).broadcast_to((*products.shape[:axis], n))
     return convert(products.reduce(np.bitwise_or if dtype == BOOL else np.add, [axis]), dtype)
+
+
+def _nonzero(mask: Term, count: Size) -> Term:
+    """Each true element goes to its rank, and each false one to a spare place at the end."""
+    (length,) = mask.shape
+    ones = mask.astype(INT32 if bounds(length)[1] < 2**31 else INT64)
+    rank = mask.emit(ops.Accumulate(np.add, 0), ones).astype(INT64) - 1
+    places, everywhere = mask.emit(ops.Empty(INT64, (count + 1,))), mask.emit(ops.Iota(length))
+    found = mask.emit(
+        ops.Scatter((), None, in_any_order=True), places, everywhere, mask.select(rank, count)
+    )
+    return found.slice(0, 0, count)
 
 
 def _combining_scatter(node: Node, terms: list[Term]) -> Term | None:

@@ -10,6 +10,7 @@ from refcomp.passes.branches import select_instead_of_branching
 from refcomp.passes.common_subexpressions import merge_equal_nodes
 from refcomp.passes.constant_folding import fold_constants
 from refcomp.passes.dead_code import remove_dead_nodes
+from refcomp.passes.masked_reductions import reduce_under_masks
 
 
 def simplify(graph: Graph) -> Graph:
@@ -24,6 +25,7 @@ def _simplified(graph: Graph) -> Graph:
         remove_idle_copies,
         join_views,
         merge_equal_nodes,
+        reduce_under_masks,
         remove_dead_nodes,
     ):
         graph = stage(graph)

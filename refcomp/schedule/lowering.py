@@ -158,8 +158,8 @@ class Lowering:
                 self._product(node)
             case ops.Update(steps):
                 self._update(node, steps)
-            case ops.Scatter(steps, combine):
-                self._scatter(node, steps, combine)
+            case ops.Scatter():
+                self._scatter(node, node.op)
             case _ if node in self.plan.roots:
                 root = self.plan.roots[node]
                 place = self.new_place(node.result, self.plan.layouts[node.result])
@@ -319,7 +319,8 @@ class Lowering:
             held = [self._held(x, root.axes, "it overlaps what it is written to") for x in values]
             self.work += [replace(store, value=x) for store, x in zip(stores, held)]
 
-    def _scatter(self, node: Node, steps: Steps, combine: np.ufunc | None) -> None:
+    def _scatter(self, node: Node, op: ops.Scatter) -> None:
+        steps, combine = op.steps, op.combine
         root, base = self.plan.roots[node], node.operands[0]
         place = self.places[node.result] = self.places[base]
         shape = steps[-1].shape if steps else base.shape
@@ -338,7 +339,8 @@ class Lowering:
             store = replace(store, combine=combine, is_scatter=True)
             is_many = repeating and most_trips(root.axes) > _SERIAL_SCATTER
             if combine is None and is_many and self.target.is_atomic(np.maximum, INT64):
-                store = replace(store, mask=self._is_last(chosen, shape, repeating))
+                if not op.in_any_order:
+                    store = replace(store, mask=self._is_last(chosen, shape, repeating))
             elif combine is None or not self.target.is_atomic(combine, base.dtype):
                 store = replace(store, ordered=repeating)
             self.work.append(store)

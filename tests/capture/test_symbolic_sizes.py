@@ -248,3 +248,17 @@ def test_an_emitter_that_takes_no_variables_gets_none(monkeypatch):
         )
     same(function, *[(numbers(n, 2), n - 2) for n in (3, 4, 5)], backend="plain", dynamic=True)
     assert "back end" in refusal(lambda x: x[x > 0], numbers(4), backend="plain").cause
+
+
+@pytest.mark.parametrize(
+    "expression",
+    [
+        "(x[x > 0] ** 2).sum(), x[x > -1].max(), (x[m := x > 0] * (x + 1)[m]).min(initial=9)",
+        "(x[x[:, 0] > 0] - x[0]).sum(0), (x[x[:, 0] > 9] > 0).all(), (x[x > 9] * np.nan).sum()",
+    ],
+)
+def test_a_selection_that_is_only_reduced_is_not_made(expression, backend):
+    compiled = same(
+        eval(f"lambda x: ({expression})", {"np": np}), (numbers(20, 3),), backend=backend
+    )
+    assert "nonzero" not in compiled.explain(numbers(20, 3)).graphs["simplified"]

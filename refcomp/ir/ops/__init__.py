@@ -4,7 +4,7 @@ from refcomp.ir.ops.control import Bind, Cond, Control, Loop
 from refcomp.ir.ops.creation import Constant, Empty, Iota, SizeOf
 from refcomp.ir.ops.effects import Check, Commit, Raise, Write, WriteAt
 from refcomp.ir.ops.elementwise import Bitcast, Cast, Copy, Hold, Pointwise, Select, Ufunc
-from refcomp.ir.ops.indexing import Gather, Scatter, Update, View
+from refcomp.ir.ops.indexing import Gather, Nonzero, Scatter, Update, View
 from refcomp.ir.ops.matmul import Matmul
 from refcomp.ir.ops.reductions import Accumulate, ArgReduce, Reduce, SquaredDeviations
 from refcomp.ir.ops.scan import AssociativeScan
@@ -29,6 +29,7 @@ __all__ = [
     "Hold",
     "Iota",
     "Matmul",
+    "Nonzero",
     "Pointwise",
     "Raise",
     "Reduce",

@@ -14,8 +14,8 @@ from refcomp.ir.graph import Op
 from refcomp.ir.layout import Layout
 from refcomp.ir.ops.elementwise import broadcast
 from refcomp.ir.steps import Steps, apply_steps, view_layout
-from refcomp.ir.types import INT64, Array, Type
-from refcomp.shapes.affine import Shape
+from refcomp.ir.types import BOOL, INT64, Array, Type
+from refcomp.shapes.affine import Shape, Size
 
 
 def _through(base: Type, steps: Steps) -> Type:
@@ -102,6 +102,23 @@ class Gather(Op):
 
 
 @dataclass(frozen=True)
+class Nonzero(Op):
+    """The positions at which a 1-D mask is true. The graph has counted them already."""
+
+    count: Size
+
+    def infer(self, *operands: Type) -> Type:
+        assert operands[0].dtype == BOOL and len(operands[0].shape) == 1
+        return Type(INT64, (self.count,))
+
+    def evaluate(self, *operands: Any) -> Any:
+        return np.flatnonzero(operands[0]).astype(INT64)
+
+    def spell(self, *operands: str) -> str:
+        return f"nonzero({operands[0]})"
+
+
+@dataclass(frozen=True)
 class Scatter(Op):
     """`scatter(base, values, *indices)`: the base after `view(base)[indices] = values`.
 
@@ -110,6 +127,7 @@ class Scatter(Op):
 
     steps: Steps
     combine: np.ufunc | None
+    in_any_order: bool = False  # where indices repeat, any of the values will do
 
     def infer(self, *operands: Type) -> Type:
         base, values = operands[:2]
