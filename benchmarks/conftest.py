@@ -7,6 +7,7 @@ import pytest
 from contenders import PEERS
 
 MEDIANS = pytest.StashKey[dict[str, dict[str, float]]]()
+PAIRS = pytest.StashKey[dict[str, dict[str, float]]]()
 
 # JAX would otherwise take most of the GPU's memory from the others.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -25,8 +26,26 @@ def record_median(pytestconfig):
     return record
 
 
+@pytest.fixture
+def record_pair(pytestconfig):
+    def record(row, contender, seconds):
+        pytestconfig.stash.setdefault(PAIRS, {}).setdefault(row, {})[contender] = seconds
+
+    return record
+
+
 @pytest.hookimpl(trylast=True)
 def pytest_terminal_summary(terminalreporter, config):
+    summarise_programs(terminalreporter, config)
+    if pairs := config.stash.get(PAIRS, {}):
+        terminalreporter.section("refcomp's ms, and how many times faster that is than the other")
+    for row, seconds in pairs.items():
+        if ours := seconds.pop("refcomp", None):
+            others = "".join(f"{theirs / ours:10.2f}x  {name}" for name, theirs in seconds.items())
+            terminalreporter.line(f"{row:32}{1000 * ours:10.3f}{others}")
+
+
+def summarise_programs(terminalreporter, config):
     timed = {name: row for name, row in config.stash.get(MEDIANS, {}).items() if "refcomp" in row}
     if not timed:
         return

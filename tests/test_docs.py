@@ -27,3 +27,8 @@ def test_the_example_for_the_gpu(run_python):
     assert "779.8" in run_python(
         "import numpy as np, refcomp as rc\n" + examples("docs/usage.md")[1]
     )
+
+
+def test_the_examples_of_sizes_and_control_flow(run_python):
+    pytest.importorskip("cffi")
+    assert run_python("".join(examples("docs/dynamic.md")) + "print('ran')") == "ran\n"
