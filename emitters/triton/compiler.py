@@ -38,6 +38,8 @@ class Binary:
 def build(kernel: KernelSource, capability: int) -> Binary:
     """The kernel for a compute capability such as 90. A cache hit does not import Triton."""
     options = {"num_warps": kernel.num_warps, "num_stages": kernel.num_stages, **_EXACT_ARITHMETIC}
+    if kernel.most_registers:
+        options["maxnreg"] = kernel.most_registers
     key = cache.key(
         kernel.text,
         prelude_text(),

@@ -9,13 +9,14 @@ from __future__ import annotations
 import bisect
 import itertools
 from collections.abc import Collection
+from dataclasses import replace
 from typing import NamedTuple
 
 from emitters.triton.kernel import Promises, is_flat, write_kernel
 from emitters.triton.sizes import extent_of, indexed, reaches, strides
-from emitters.triton.tiling import choose_tiling, nests_of, streamed_axes, vector_lanes
+from emitters.triton.tiling import Tiling, choose_tiling, nests_of, streamed_axes, vector_lanes
 from emitters.triton.variants import Grid, Numbers
-from refcomp.schedule.loops import Buffer, Kernel, Load, Store
+from refcomp.schedule.loops import Buffer, Kernel, Load, Role, Store
 from refcomp.shapes.affine import Size, Symbol, is_static, product
 
 # With fewer elements the launch takes most of the time, and building more variants would not pay.
@@ -44,6 +45,10 @@ _LONG_ROWS = tuple(eighths << k for k in range(5, 14) for eighths in (5, 6, 7, 8
 _RANGES = {high: (low, high) for low, high in itertools.pairwise((_POWERS[-1], *_LONG_ROWS))}
 # A loop of so few turns is given the most that it may take, so that it can be unrolled.
 _FEW_TURNS = 16
+# Without vectors each lane of a long row has its own mask and address, and a thread can take 188
+# registers. With twice the threads and this limit, layer norm over rows of 22202 goes from 1.6
+# times a static kernel's time to less than 1.15.
+_SPREAD_WARPS, _SPREAD_REGISTERS = 16, 64
 
 # Each pair is for small work, and for large. The blocks of a middling axis of the grid are kept
 # short, so that little of the last one is padding.
@@ -109,7 +114,17 @@ class KernelFamily:
             if tiling.count(axis) <= _FEW_TURNS
         }
         promises = Promises(aligned, variant.is_wide, multiples, ranges)
-        return write_kernel(self._kernel, self._name, tiling, promises, self._overwrites)
+        grid = write_kernel(self._kernel, self._name, tiling, promises, self._overwrites)
+        if variant.is_large and not variant.has_vectors and _loops_along_rows(tiling):
+            pointers = (p for p in self._kernel.parameters if p.role is not Role.SCALAR)
+            limit = _SPREAD_REGISTERS if all(p.dtype.itemsize <= 4 for p in pointers) else None
+            warps = min(2 * tiling.warps, _SPREAD_WARPS)
+            return grid._replace(kernel=replace(grid.kernel, num_warps=warps, most_registers=limit))
+        return grid
+
+
+def _loops_along_rows(tiling: Tiling) -> bool:
+    return any(axis not in tiling.grid and tiling.has_several(axis) for axis in tiling.streamed[:1])
 
 
 def _buckets(axis: Symbol, kernel: Kernel, streamed: Collection[Symbol]) -> tuple[_Buckets, ...]:

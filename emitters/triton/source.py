@@ -37,6 +37,7 @@ class KernelSource:
     aligned: frozenset[int]
     num_warps: int = 4
     num_stages: int = 1
+    most_registers: int | None = None  # for each thread
 
 
 def parameter_format(kind: str) -> str:
