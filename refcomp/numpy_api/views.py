@@ -56,7 +56,9 @@ def copy_unless_contiguous(a: Traced, shape: Shape) -> Traced:
 
 def _has_gaps(a: Traced, shape: Shape) -> bool:
     sizes, strides, shapes = a.sizes, a.layout.strides, a.recorder.shapes
-    for old, _ in reshape_groups(sizes, shape):
+    for old, new_axes in reshape_groups(sizes, shape):
+        if len(new_axes) > 1 and not is_static(*(sizes[axis] for axis in old)):
+            continue  # for some sizes, a gap falls between two of the new axes
         for outer, inner in zip(old, old[1:]):
             apart = Relation(strides[outer], "!=", strides[inner] * sizes[inner])
             needed = [apart, Relation(sizes[outer], ">", 1), Relation(sizes[inner], ">", 1)]

@@ -18,3 +18,12 @@ def test_an_extremum_of_no_elements_is_its_initial_value(backend):
         return x[x > k].max(initial=-9), x[k:].min(initial=9)
 
     assert_matches_numpy(extrema, backend, (np.arange(5.0), 2), (np.arange(5.0), 7))
+
+
+def test_a_write_through_a_reshape_that_is_a_view_for_some_sizes_stands(backend):
+    def clear(x):
+        x.reshape(2, -1)[...] = 0
+
+    calls = [Call(lambda n=n: [np.ones((n, 3, 4))[::-1]]) for n in (4, 2)]
+    verdict = judge(clear, calls, emitter_engine(backend, dynamic=True))
+    assert verdict.passed, str(verdict)
