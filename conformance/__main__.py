@@ -5,7 +5,11 @@ import sys
 import textwrap
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
+from conformance.fuzz.control import campaign as control
+from conformance.fuzz.control.programs import FAMILIES
+from conformance.fuzz.program import Finding, Program
 from conformance.judge import Outcome, emitter_engine
 from conformance.ops import check
 from conformance.table import TABLE
@@ -14,18 +18,22 @@ from conformance.table import TABLE
 def main(command_line: Sequence[str] | None = None) -> int:
     parser = _parser()
     options = parser.parse_args(command_line)
-    if options.fuzz < 0 or options.max_elements < 1:
-        parser.error("--fuzz cannot be negative, and --max-elements must be positive")
-    counts = {"ops": Counter(_run_table(options))}
+    if min(options.fuzz, options.control) < 0 or options.max_elements < 1:
+        parser.error("a count cannot be negative, and --max-elements must be positive")
+    if options.control and (options.max_elements < 100 or options.max_lines < 50):
+        parser.error("--control needs --max-elements of 100 or more, and --max-lines of 50")
+    counts = {} if options.no_table else {"ops": Counter(_run_table(options))}
     if options.fuzz:
         counts["programs"] = Counter(_run_fuzzer(options))
+    if options.control:
+        counts["control programs"] = Counter(_run_control_fuzzer(options))
     outcomes = sum(counts.values(), Counter[Outcome]())
     if not outcomes:
-        parser.error(f"no op contains {options.k!r}")
+        parser.error("nothing to run" if options.no_table else f"no op contains {options.k!r}")
     for subject, count in counts.items():
         tally = ", ".join(f"{count[outcome]} {outcome.value}" for outcome in Outcome)
         print(f"{options.emitter}: {count.total()} {subject}: {tally}")
-    return 0 if set(outcomes) == {Outcome.PASSED} else 1
+    return 0 if set(outcomes) <= {Outcome.PASSED, Outcome.EXCUSED} else 1
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -36,6 +44,11 @@ def _parser() -> argparse.ArgumentParser:
     add("--emitter", required=True, metavar="NAME", help="numpy, c, triton or an installed emitter")
     add("-k", default="", metavar="TEXT", help="run only the ops whose code contains this")
     add("--fuzz", type=int, default=0, metavar="N", help="also run this many fuzzed programs")
+    add("--dynamic", action="store_true", help="use dynamic=True, and resize the ops")
+    add("--no-table", action="store_true", help="run only fuzzed programs")
+    add("--control", type=int, default=0, metavar="N", help="also fuzz sizes and control flow")
+    add("--family", action="append", choices=FAMILIES, help="only such programs in --control")
+    add("--max-lines", type=int, default=control.DEFAULT_MAX_LINES, help="that one call executes")
     add("--seed", type=int, default=0, metavar="S", help="which programs are drawn")
     add("--max-elements", type=int, default=300_000, metavar="M", help="the largest fuzzed array")
     add("--no-shrink", action="store_true", help="print failing programs as they were drawn")
@@ -45,7 +58,8 @@ def _parser() -> argparse.ArgumentParser:
 def _run_table(options: argparse.Namespace) -> Iterator[Outcome]:
     for op in TABLE:
         if options.k in op.code:
-            verdict = check(op, emitter_engine(options.emitter))
+            engine = emitter_engine(options.emitter, options.dynamic or None)
+            verdict = check(op, engine, resizes=options.dynamic)
             if not verdict.passed:
                 print(f"FAILED {op.code}\n{textwrap.indent(str(verdict), '    ')}\n", flush=True)
             yield verdict.outcome
@@ -55,15 +69,33 @@ def _run_fuzzer(options: argparse.Namespace) -> Iterator[Outcome]:
     # The table runs without hypothesis.
     from conformance.fuzz.campaign import fuzz
 
+    dynamic = options.dynamic or None
     findings = fuzz(
-        lambda program: program.check(options.emitter),
+        lambda program: replace(program, dynamic=dynamic).check(options.emitter),
         options.fuzz,
         options.seed,
         options.max_elements,
         shrink=not options.no_shrink,
     )
+    return _reported((replace(program, dynamic=dynamic), found) for program, found in findings)
+
+
+def _run_control_fuzzer(options: argparse.Namespace) -> Iterator[Outcome]:
+    findings = control.fuzz(
+        lambda program: program.check(options.emitter),
+        options.control,
+        options.seed,
+        options.max_elements,
+        options.max_lines,
+        options.family or tuple(FAMILIES),
+        shrink=not options.no_shrink,
+    )
+    return _reported(findings)
+
+
+def _reported(findings: Iterator[tuple[Program, Finding]]) -> Iterator[Outcome]:
     for number, (program, finding) in enumerate(findings, start=1):
-        if not finding.verdict.passed:
+        if not finding.verdict.is_allowed:
             report = textwrap.indent(str(finding), "# ")
             print(
                 f"FAILED program {number}\n{report}\n{program.script(finding.backend)}", flush=True

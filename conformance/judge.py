@@ -19,8 +19,8 @@ Function: TypeAlias = Callable[..., Any]
 Engine: TypeAlias = Callable[[Function], Function]
 
 
-def emitter_engine(name: str) -> Engine:
-    return lambda function: rc.compile(function, backend=name)
+def emitter_engine(name: str, dynamic: bool | None = None) -> Engine:
+    return lambda function: rc.compile(function, backend=name, dynamic=dynamic)
 
 
 class Outcome(enum.Enum):
@@ -28,6 +28,7 @@ class Outcome(enum.Enum):
     WRONG = "wrong"
     REFUSED = "refused"
     CRASHED = "crashed"
+    EXCUSED = "refused as documented"
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,10 @@ class Verdict:
     @property
     def passed(self) -> bool:
         return self.outcome is Outcome.PASSED
+
+    @property
+    def is_allowed(self) -> bool:
+        return self.outcome in (Outcome.PASSED, Outcome.EXCUSED)
 
     def __str__(self) -> str:
         return f"{self.outcome.value}: {self.detail}" if self.detail else self.outcome.value

@@ -2,7 +2,7 @@
 
 import zlib
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -26,6 +26,13 @@ from conformance.tolerance import EXACT, Tolerance
 # These keep every element, so one of them can stand in for contiguous data at no loss.
 LAYOUTS = (data.contiguous, data.fortran, data.backwards, data.stepped)
 DEGENERATE_LAYOUTS = (data.broadcast, data.empty, data.zero_dimensional)
+# What each size becomes in later calls: it shrinks a little, then all are equal, then all are 1.
+RESIZINGS: tuple[Callable[[int], int], ...] = (
+    lambda size: size - 3 if size > 8 else size,
+    lambda size: size - 1 if size > 2 else size,
+    lambda size: min(size, 4),
+    lambda size: min(size, 1),
+)
 
 
 @dataclass(frozen=True)
@@ -47,28 +54,41 @@ class Case:
     def arguments(self) -> tuple[Array, ...]:
         return tuple(self.layout(array) for array in self.values)
 
+    def cropped(self, resize: Callable[[int], int]) -> "Case":
+        def crop(array: Array) -> Array:
+            return array[tuple(slice(resize(n)) for n in array.shape)] if array.ndim else array
+
+        return replace(self, values=tuple(map(crop, self.values)))
+
     def __str__(self) -> str:
         return f"{self.dtype} {self.layout.__name__}"
 
 
-def check(op: Op, engine: Engine) -> Verdict:
-    """Judge all the cases that return in one call, as compiling is what takes the time."""
+def check(op: Op, engine: Engine, *, resizes: bool = False) -> Verdict:
+    """With `resizes`, the compiled function is called again with other sizes."""
     cases = list(_cases(op))
     namespace = load(_source(op, arity=len(cases[0].values)))
-    returning: list[Case] = []
-    raising: dict[type, Case] = {}
-    for case in cases:
-        if error := observe(namespace["op"], case.arguments()).error:
-            raising.setdefault(public_type(error), case)
-        else:
-            returning.append(case)
-    # An exception ends a call, so each kind needs a call of its own.
-    batches = [returning, *([case] for case in raising.values())]
+    batches = _batches(namespace["op"], cases)
+    for resize in RESIZINGS if resizes else ():
+        batches += _batches(namespace["op"], [case.cropped(resize) for case in cases])
     calls = [_call(op, namespace["op"], batch) for batch in batches]
     verdict = judge(namespace["each_case"], calls, engine)
     if verdict.passed:
         return verdict
     return Verdict(verdict.outcome, f"{verdict.detail}\n{_legend(batches)}")
+
+
+def _batches(function: Function, cases: list[Case]) -> list[list[Case]]:
+    """All the cases that return go in one call, as compiling is what takes the time."""
+    returning: list[Case] = []
+    raising: dict[type, Case] = {}
+    for case in cases:
+        if error := observe(function, case.arguments()).error:
+            raising.setdefault(public_type(error), case)
+        else:
+            returning.append(case)
+    # An exception ends a call, so each kind needs a call of its own.
+    return [returning, *([case] for case in raising.values())]
 
 
 def _cases(op: Op) -> Iterator[Case]:

@@ -3,26 +3,29 @@
 import functools
 import inspect
 from dataclasses import dataclass
+from typing import Any
 
 from conformance.fuzz.sample import sample
-from conformance.judge import PASSED, Call, Engine, Verdict, emitter_engine, judge
+from conformance.judge import PASSED, Call, Engine, Outcome, Verdict, emitter_engine, judge
 from conformance.source import IMPORTS, load
 from conformance.tolerance import Tolerance
 
 CALLS = (1, 2)
 ORACLE = "numpy"
 PRELUDE = f"{IMPORTS}from typing import Any\n\n\n{inspect.getsource(sample)}"
+# From the messages of the refusals that the docs state for run-time aliases and sizes.
+DOCUMENTED_REFUSALS = ("on some runs only", "turned out to be 1")
 
 _DRIVER = """
 import refcomp as rc
 
-compiled = rc.compile(program, backend={backend!r})
+compiled = rc.compile(program, backend={backend!r}, dynamic={dynamic})
 for call in {calls}:
     for function in program, compiled:
         inputs = arguments(call)
         try:
             result = function(*inputs)
-        except IndexError as error:
+        except Exception as error:
             result = error
         print("compiled" if function is compiled else "NumPy", call, repr(result), inputs)
 """
@@ -49,26 +52,34 @@ class Program:
     """`source` defines `program`, and `arguments(call)`, which gives new data for each call."""
 
     source: str
-    tolerances: tuple[Tolerance, ...]
+    tolerances: Tolerance | tuple[Tolerance, ...]
     buffer_tolerance: Tolerance
+    calls: tuple[Any, ...] = CALLS
+    dynamic: bool | None = None  # as the option of `rc.compile`
+    may_be_refused: bool = False  # for a documented reason
 
     def __repr__(self) -> str:
         return f"\n{self.source}"
 
     def judge(self, engine: Engine) -> Verdict:
         namespace = load(f"{PRELUDE}\n\n{self.source}")
-        makers = [functools.partial(namespace["arguments"], call) for call in CALLS]
+        makers = [functools.partial(namespace["arguments"], call) for call in self.calls]
         calls = [Call(make, self.tolerances, self.buffer_tolerance) for make in makers]
-        return judge(namespace["program"], calls, engine)
+        verdict = judge(namespace["program"], calls, engine)
+        is_documented = any(words in verdict.detail for words in DOCUMENTED_REFUSALS)
+        if verdict.outcome is Outcome.REFUSED and self.may_be_refused and is_documented:
+            return Verdict(Outcome.EXCUSED, verdict.detail)
+        return verdict
 
     def check(self, emitter: str) -> Finding:
         """Judge the oracle first: what it gets wrong is not the emitter's fault."""
         for backend in dict.fromkeys([ORACLE, emitter]):
-            verdict = self.judge(emitter_engine(backend))
+            verdict = self.judge(emitter_engine(backend, self.dynamic))
             if not verdict.passed:
                 return Finding(backend, verdict)
         return Finding(emitter, PASSED)
 
     def script(self, backend: str) -> str:
         """A script that needs only refcomp, and prints NumPy's results beside the compiled ones."""
-        return f"{PRELUDE}\n\n{self.source}\n{_DRIVER.format(backend=backend, calls=CALLS)}"
+        driver = _DRIVER.format(backend=backend, dynamic=self.dynamic, calls=self.calls)
+        return f"{PRELUDE}\n\n{self.source}\n{driver}"

@@ -13,11 +13,13 @@ from conformance import __main__ as command
 from conformance.dtypes import is_float, wider
 from conformance.fuzz import program as fuzzed
 from conformance.fuzz.campaign import fuzz
+from conformance.fuzz.control import campaign as control
 from conformance.fuzz.program import Finding
-from conformance.judge import Outcome
+from conformance.judge import Outcome, emitter_engine
 from conformance.ops import check
 from conformance.source import load
 from conformance.table import TABLE
+from refcomp.capture.symbols import Symbols
 
 
 def rewriting(*substitutions, **replacements):
@@ -155,12 +157,101 @@ def test_the_same_seed_draws_the_same_programs():
     assert draw(1) == draw(1) != draw(2)
 
 
+def control_findings(engine, count, *families, **options):
+    def check(program):
+        return Finding("fake", program.judge(engine))
+
+    return control.fuzz(check, count, max_elements=2_000, families=families, **options)
+
+
+def test_the_control_fuzzer_allows_what_a_compiler_may_change():
+    def backwards(x, axis=None, dtype=None):
+        total = np.flip(x, axis).sum(axis, np.float64).astype(dtype)
+        return np.where(total == 0, -total, total)[()]
+
+    engine = rewriting((r"(?<![.\w])([rv]\d+|[xyzw])\.sum\(", r"np.sum(\1, "), sum=backwards)
+    for program, finding in control_findings(engine, 30, "mixed", shrink=False):
+        assert finding.verdict.passed, f"{finding}{program}"
+
+
+def keeping_first(position):
+    """Goes on with the first call's value of an argument, as a missing guard would."""
+
+    def engine(function):
+        first = {}
+
+        def compiled(*arguments):
+            arguments = list(arguments)
+            arguments[position] = first.setdefault(position, arguments[position])
+            return function(*arguments)
+
+        return compiled
+
+    return engine
+
+
+def undoing_writes_on_error(function):
+    def compiled(*arguments):
+        saved = [(a, a.copy()) for a in arguments if isinstance(a, np.ndarray)]
+        try:
+            return function(*arguments)
+        except IndexError:
+            for array, contents in saved:
+                array[...] = contents
+            raise
+
+    return compiled
+
+
+CONTROL_FAULTS = {
+    "stale int": ("sizes", keeping_first(-1)),
+    "stale size": ("sizes", rewriting((r"np\.arange\(n,", "np.arange(max(n, 2),"))),
+    "write lost to an error": ("values", undoing_writes_on_error),
+    "mask inverted": ("values", rewriting((r"(\[\w+) > 0\]", r"\1 <= 0]"))),
+    "continue breaks": ("python", rewriting((r"\bcontinue\b", "break"))),
+    "early return ignored": ("python", rewriting((r"( {8})return .*", r"\1pass"))),
+    "long loop cut short": ("python", rewriting((r"range\(3[34]\)", "range(32)"))),
+    "swap in sequence": ("carries", rewriting((r"(\w+), (\w+) = \2, \1\n", r"\1 = \2\n"))),
+    "copy elided": ("carries", rewriting((r"(?m)(= v\d+)\.copy\(\)$", r"\1"))),
+    "reverse ignored": ("higher-order", rewriting(("reverse=True", "reverse=False"))),
+    "operands commuted": ("higher-order", rewriting(("lambda p, q", "lambda q, p"))),
+    "first turn skipped": ("higher-order", rewriting((r"fori_loop\(0,", "fori_loop(1,"))),
+}
+
+
+@pytest.mark.parametrize("family, engine", CONTROL_FAULTS.values(), ids=CONTROL_FAULTS)
+def test_the_control_fuzzer_catches_a_fault(family, engine):
+    results = control_findings(engine, 300, family, shrink=False)
+    assert any(not finding.verdict.is_allowed for _, finding in results)
+
+
+def test_the_control_fuzzer_catches_a_guard_that_the_compiler_leaves_out(monkeypatch):
+    monkeypatch.setattr(Symbols, "guard", lambda *arguments: None)
+    results = control_findings(emitter_engine("numpy", True), 100, "sizes", shrink=False)
+    assert Outcome.WRONG in (finding.verdict.outcome for _, finding in results)
+
+
+def test_the_resized_table_catches_a_fault_at_one_size():
+    (op,) = (op for op in TABLE if op.code == "np.mean(x)")
+    faulty = rewriting(mean=lambda x: np.mean(x[..., :-1] if x.shape[-1:] == (4,) else x))
+    assert check(op, faulty).passed
+    assert check(op, faulty, resizes=True).outcome is Outcome.WRONG
+
+
+def test_a_control_failure_is_reduced_to_a_few_lines():
+    family, engine = CONTROL_FAULTS["reverse ignored"]
+    results = control_findings(engine, 100, family)
+    program = next(program for program, finding in results if not finding.verdict.passed)
+    assert len(program.calls) == 1
+    assert program.source.partition("def program")[2].count("\n") <= 10, program
+
+
 @pytest.mark.parametrize("faulty, stage", [("numpy", "oracle"), ("mine", "the mine emitter")])
 def test_the_command_names_the_stage_and_goes_on(monkeypatch, capsys, faulty, stage):
-    def engine_for(name):
+    def engine_for(name, dynamic):
         return (lambda _: lambda *arguments: None) if name == faulty else liberal
 
-    monkeypatch.setattr(command, "emitter_engine", lambda name: liberal)
+    monkeypatch.setattr(command, "emitter_engine", lambda name, dynamic: liberal)
     monkeypatch.setattr(fuzzed, "emitter_engine", engine_for)
     assert command.main("--emitter mine -k arctan --fuzz 3 --no-shrink".split()) == 1
     output = capsys.readouterr().out
