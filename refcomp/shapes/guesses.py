@@ -27,11 +27,11 @@ _HUGE = 2**20
 
 
 def typical(size: Size) -> int:
-    """A likely value of a size."""
+    """A likely value of a size. Estimates divide by it, so a guess is never 0."""
     if isinstance(size, int):
         return size
     guess = constant_part(substitute(size, _typical_atom))
-    return min(max(guess, _SMALLEST), bounds(size)[1])
+    return max(min(max(guess, _SMALLEST), bounds(size)[1]), 1)
 
 
 def typical_count(shape: Iterable[Size]) -> int:

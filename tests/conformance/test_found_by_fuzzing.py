@@ -27,3 +27,10 @@ def test_a_write_through_a_reshape_that_is_a_view_for_some_sizes_stands(backend)
     calls = [Call(lambda n=n: [np.ones((n, 3, 4))[::-1]]) for n in (4, 2)]
     verdict = judge(clear, calls, emitter_engine(backend, dynamic=True))
     assert verdict.passed, str(verdict)
+
+
+def test_a_symbolic_size_that_can_only_be_zero_compiles(backend):
+    def window(w, k):
+        return w.T[k, k : k + 2].copy()
+
+    assert_matches_numpy(window, backend, (np.arange(16).reshape(8, 2).T.copy(), -2))
