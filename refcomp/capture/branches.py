@@ -13,17 +13,13 @@ from refcomp.capture.state import Slot, Slots, State
 from refcomp.capture.widening import Widening
 from refcomp.errors import Location, RefcompError
 from refcomp.ir.graph import Value
-from refcomp.numpy_api.recorder import Region
+from refcomp.numpy_api.recorder import Region, Unreachable
 from refcomp.numpy_api.traced import Condition, Disagreement
 
 if TYPE_CHECKING:
     from refcomp.capture.tracer import Tracer
 
 VALUE: Slot = (0, "<value>")  # what a side gives
-
-
-class Unreachable(BaseException):
-    """Every way to this point raises, and the graph says so already."""
 
 
 @dataclass
@@ -116,7 +112,7 @@ def _joined(tracer: Tracer, state: State, test: Condition, sides: list[Block]) -
         with recorder.inside(side.region):
             describer = Describer(tracer, side.region, state.objects)
             described.append({slot: describer.describe(x) for slot, x in given.items()})
-    widening = Widening(tracer)
+    widening = Widening(tracer, inner=sides[0].region.defined | sides[1].region.defined)
     forms = {slot: widening.of(described[0][slot], described[1][slot]) for slot in slots}
 
     def refuse(slot: Slot, clash: Clash) -> RefcompError:
@@ -124,7 +120,8 @@ def _joined(tracer: Tracer, state: State, test: Condition, sides: list[Block]) -
         return Disagreement(
             f"{name_of(state, slot)}{clash.path} is {clash.first} on one side of a branch "
             f"({first}), but {clash.second} on the other ({second}).",
-            "Both must have the same structure, dtype and number of axes: convert one of them.",
+            "Only numbers and arrays can differ, and they must have the same dtype and number of "
+            "axes. Convert one, or use it inside the branch.",
             location,
         )
 
@@ -135,7 +132,7 @@ def _joined(tracer: Tracer, state: State, test: Condition, sides: list[Block]) -
         with recorder.inside(side.region):
             arms.append((side.region, crossing.flatten(given)))
     recorder.stale = stale
-    results, finish = crossing.instantiate(refuse)
+    results, finish = crossing.instantiate(refuse, crossing)
     recorder.add_branch(test.term, arms, results)
     tracer.assigned.update(
         {s: side.lines[s] for side in sides for s in side.changes if s in side.lines}

@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 
-from refcomp.capture.branches import Unreachable
 from refcomp.capture.intrinsics import floating_point_errors, ignores_float_errors
 from refcomp.capture.outside import Input
 from refcomp.capture.overlap import SharingTest, spanning
@@ -22,7 +21,7 @@ from refcomp.errors import Location, RefcompError
 from refcomp.ir.graph import Graph, Value, sizes_in
 from refcomp.ir.layout import Layout
 from refcomp.ir.types import INT64, Kind, Type
-from refcomp.numpy_api.recorder import TooLong
+from refcomp.numpy_api.recorder import TooLong, Unreachable
 from refcomp.passes.functionalize import SharedMemory
 from refcomp.shapes.affine import variables
 

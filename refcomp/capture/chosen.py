@@ -24,7 +24,7 @@ Link: TypeAlias = tuple[Storage, Steps]  # a view of an input
 class Chosen(Storage):
     links: dict[Link, Size] = field(default_factory=dict)  # each with 1 if it is that, or else 0
     is_loose: bool = False  # it may also be a view of an input that no link describes
-    is_fragile: bool = False  # it may be read-only, or lie in memory otherwise than `layout` says
+    is_fragile: bool = False  # it may be read-only
 
     def before_write(self, view: Traced, write: Callable[[Traced], None]) -> set[Storage]:
         recorder = view.recorder

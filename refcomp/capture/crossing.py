@@ -32,8 +32,7 @@ from refcomp.ir.graph import Value
 from refcomp.ir.layout import Layout
 from refcomp.ir.types import INT64, Kind, Type
 from refcomp.numpy_api.broadcasting import retyped
-from refcomp.numpy_api.traced import Storage, Traced, integer
-from refcomp.numpy_api.views import may_be_same
+from refcomp.numpy_api.traced import Storage, Traced, integer, may_be_same
 from refcomp.shapes.affine import Affine, Size
 
 if TYPE_CHECKING:
@@ -80,6 +79,7 @@ class Crossing:
         self.mates = set() if mates is None else mates
         self._sizes: dict[Any, Size] = {}  # what fills each hole
         self._given: dict[Path, Traced] = {}
+        self._are_one: dict[tuple[Path, Path], bool] = {}  # in all that has been flattened
         self._certain: dict[Any, Size] = {}
         self._aliases: dict[Path, set[Storage]] = {}
 
@@ -95,6 +95,10 @@ class Crossing:
         for (p, a), (q, b) in itertools.combinations(arrays, 2):
             if a.storage is b.storage or a.storage in b.storage.aliases:
                 self.mates.add((p, q))
+            self._are_one[p, q] = a is b and self._are_one.get((p, q), True)
+        for p, q in itertools.combinations(self.carried, 2):  # the first is the one that is kept
+            if q in self._given and (p not in self._given or self._given[q].kind is not Kind.ARRAY):
+                self._are_one[p, q] = False
         numbers = [self.recorder.size_term(self._sized(hole)).value for hole in self.holes.values()]
         return [*numbers, *itertools.starmap(self._handed_over, self.carried.items())]
 
@@ -141,8 +145,13 @@ class Crossing:
             if x.kind is Kind.ARRAY:
                 self._aliases[path] = {x.storage, *x.storage.aliases}
 
-    def instantiate(self, refuse: Refuse) -> tuple[list[Value], Callable[[], dict[Any, Any]]]:
-        """New graph values, and what makes the stand-ins of them once they have been defined."""
+    def instantiate(
+        self, refuse: Refuse, ends: Crossing | None = None
+    ) -> tuple[list[Value], Callable[[], dict[Any, Any]]]:
+        """New graph values, and what makes the stand-ins of them once they have been defined.
+
+        `ends` has flattened all the values that can arrive.
+        """
         recorder, values = self.recorder, []
         for key, hole in self.holes.items():
             variable = recorder.shapes.new_unbacked(hole.low, hole.high)
@@ -158,8 +167,12 @@ class Crossing:
             for p, q in self.mates:
                 if p in storages and q in storages:
                     may_be_same(recorder, storages[p], {storages[q]})
+            made = {path: Traced(recorder, storage) for path, storage in storages.items()}
+            for (p, q), is_one in ends._are_one.items() if ends else ():
+                if is_one and self.carried[p] == self.carried[q]:
+                    made[q] = made[p]
             forms = self.forms.items()
-            return {slot: self._made(form, (slot,), storages, refuse) for slot, form in forms}
+            return {slot: self._made(form, (slot,), made, refuse) for slot, form in forms}
 
         return [*values, *(storage.root for storage in storages.values())], finish
 
@@ -181,11 +194,12 @@ class Crossing:
                 },
                 is_loose=form.is_loose,
                 is_fragile=form.is_fragile,
+                has_sure_layout=form.has_sure_layout,
             )
         self.recorder.adopt(storage.root, storage.layout)
         return storage
 
-    def _made(self, form: Form, path: Path, storages: dict[Path, Storage], refuse: Refuse) -> Any:
+    def _made(self, form: Form, path: Path, made: dict[Path, Traced], refuse: Refuse) -> Any:
         match form:
             case Same(value):
                 return value
@@ -194,15 +208,13 @@ class Crossing:
             case Integer(n):
                 return integer(self.recorder, self._known(n))
             case Optional(inner, flag):
-                value, known = self._made(inner, path, storages, refuse), self._known(flag)
+                value, known = self._made(inner, path, made, refuse), self._known(flag)
                 return MISSING if known == 0 else value if known == 1 else Perhaps(value, known)
             case Viewed(storage, steps):
                 return Traced(self.recorder, storage).through(*map_ints(steps, self._sized))
             case Tree(cls, children, originals):
-                parts = {
-                    k: self._made(x, (*path, k), storages, refuse) for k, x in children.items()
-                }
+                parts = {k: self._made(x, (*path, k), made, refuse) for k, x in children.items()}
                 tree = rebuilt(self.tracer, cls, parts)
                 self.tracer.containers.freeze(*originals, *[tree] * bool(originals))
                 return tree
-        return Traced(self.recorder, storages[path])
+        return made[path]

@@ -9,11 +9,13 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Self
 
+from refcomp import control_flow
 from refcomp.capture.branches import branch
-from refcomp.capture.objects import MISSING, Handle, Super, unwrapped
+from refcomp.capture.objects import MISSING, Function, Handle, Super, unwrapped
 from refcomp.capture.scopes import Scope
 from refcomp.capture.syntax import FunctionNode
 from refcomp.errors import RefcompError
+from refcomp.numpy_api import messages
 from refcomp.numpy_api.python_scalars import negation, truth
 from refcomp.numpy_api.traced import Condition, HostScalar, Traced
 from refcomp.shapes.affine import variables
@@ -240,6 +242,12 @@ class Expressions:
         return kwargs
 
     def call(self, node: ast.Call, function: Any) -> Any:
+        if isinstance(function, Function) and function._real is control_flow.check:
+            with messages.making_exception(self.tracer.recorder):
+                return self.call_with_arguments(node, function)
+        return self.call_with_arguments(node, function)
+
+    def call_with_arguments(self, node: ast.Call, function: Any) -> Any:
         args, kwargs = self.spread(node.args), self.keywords(node)
         self.at(node)
         if isinstance(function, Handle) and function._target is super and not args:

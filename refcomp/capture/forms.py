@@ -78,6 +78,7 @@ class Copied:
     links: dict[Link, Int] = field(default_factory=dict)
     is_loose: bool = False
     is_fragile: bool = False
+    has_sure_layout: bool = True
 
 
 @dataclass(frozen=True)
@@ -85,7 +86,7 @@ class Tree:
     cls: type
     children: dict[Any, Form]
     # The mutable containers from before the block that this one stands in for, on some runs.
-    originals: tuple[Any, ...] = field(default=(), compare=False)
+    originals: list[Any] = field(default_factory=list, compare=False)
 
 
 @dataclass(frozen=True)
@@ -135,6 +136,8 @@ class Describer:
     region: Region
     existing: Container[int]  # the ids of the objects from before it
     _open: set[int] = field(default_factory=set)
+    _seen: dict[int, Any] = field(default_factory=dict)
+    _trees: dict[int, list[Any]] = field(default_factory=dict)
 
     def describe(self, x: Any) -> Form:
         if x is MISSING or isinstance(x, Perhaps):
@@ -163,8 +166,12 @@ class Describer:
         self._open.add(id(x))
         children = {key: self.describe(child) for key, child in found[1].items()}
         self._open.remove(id(x))
-        is_shared = not isinstance(x, tuple) and self.is_from_before(x)
-        return Tree(found[0], children, (x,) * is_shared)
+        # One that is reached in two ways comes out as two, which must not be told apart.
+        originals = self._trees.setdefault(id(x), [])
+        if not isinstance(x, tuple) and (id(x) in self._seen or self.is_from_before(x)):
+            originals[:] = [x]
+        self._seen[id(x)] = x
+        return Tree(found[0], children, originals)
 
     def integer(self, size: Size) -> Int:
         if not self.region.defines(size):
@@ -198,6 +205,7 @@ class Describer:
             kept,
             is_loose or len(kept) < len(links),
             is_read_only or (isinstance(storage, Chosen) and storage.is_fragile),
+            storage.has_sure_layout and x.layout.is_dense(x.layout.order),
         )
 
 

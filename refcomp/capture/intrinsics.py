@@ -20,10 +20,11 @@ from refcomp.capture import attributes, higher_order, scans
 from refcomp.capture.branches import branch
 from refcomp.capture.containers import is_namedtuple
 from refcomp.capture.objects import MISSING, Function, Handle, Instance, Method, Super, unwrapped
+from refcomp.capture.state import State
 from refcomp.capture.statements import Closure
 from refcomp.errors import RefcompError
 from refcomp.numpy_api import dispatch, integers
-from refcomp.numpy_api.python_scalars import to_python, truth
+from refcomp.numpy_api.python_scalars import negation, to_python, truth
 from refcomp.numpy_api.traced import HostScalar, Traced, concrete, integer, size_of
 from refcomp.shapes.affine import maximum, minimum
 
@@ -93,15 +94,26 @@ def _extreme(function: Any, tracer: Tracer, *args: Any, **kwargs: Any) -> Any:
     return functools.reduce(better, items)
 
 
-def _whole_array(function: Any, tracer: Tracer, items: Any, /) -> Any:
-    """any() and all()."""
+def _any_or_all(function: Any, tracer: Tracer, items: Any, /) -> Any:
     if isinstance(items, Traced) and items.ndim == 1:
         return truth(getattr(np, function.__name__)(items))
-    return function(items)
+    rest, flip, is_spent = iter(items), negation if function is any else truth, False
+
+    def goes_on() -> Any:
+        nonlocal is_spent
+        is_spent = (item := next(rest, MISSING)) is MISSING
+        return is_spent or flip(truth(item))
+
+    so_far: Any = True
+    while so_far is not False and not is_spent:
+        if so_far is not True and rest is items:  # where it has stopped is not known
+            State(tracer.held).hide_iterators()
+        so_far = truth(branch(tracer, tracer.held, so_far, goes_on, lambda: False))
+    return flip(so_far)
 
 
 INTRINSICS.update({f: functools.partial(_extreme, f) for f in (min, max)})
-INTRINSICS.update({f: functools.partial(_whole_array, f) for f in (any, all)})
+INTRINSICS.update({f: functools.partial(_any_or_all, f) for f in (any, all)})
 
 
 def _classes(classes: Any) -> Any:

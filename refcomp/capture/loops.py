@@ -124,7 +124,7 @@ class Rolling:
         with tracer.recorder.inside(block.region):
             describer = Describer(tracer, block.region, state.objects)
             ends = {slot: describer.describe(block.at_end(state, slot)) for slot in slots}
-        widening, widened = Widening(tracer, is_loop=True), {}
+        widening, widened = Widening(tracer, is_loop=True, inner=block.region.defined), {}
         for slot, end in ends.items():
             before = widening.outside.describe(state[slot])
             form = widening.of(forms.get(slot, before), end)
@@ -167,7 +167,7 @@ class Rolling:
         after = Crossing(self.tracer, forms, crossing.mates)
         if self.stop is None or recorder.shapes.proves(Relation(self.stop, ">", self.start)):
             after.narrow_to(crossing)
-        results, finish = after.instantiate(self._refuse)
+        results, finish = after.instantiate(self._refuse, crossing)
         recorder.add_node(ops.Loop(body, self.start, self.stop), [*first, *taken], results)
         recorder.stale |= block.stale
         self.state.apply(finish())

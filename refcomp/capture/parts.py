@@ -38,3 +38,19 @@ def rebuilt(tracer: Tracer, cls: type, children: dict[Any, Any]) -> Any:
     instance = Instance(tracer, cls)
     instance._fields.update(children)
     return instance
+
+
+def in_order_of(tracer: Tracer, x: Any, like: Any) -> Any:
+    """The tree `x`, with the keys of each dict in the order that they have in `like`."""
+    if (
+        x is like
+        or not (mine := children_of(tracer, x))
+        or not (theirs := children_of(tracer, like))
+    ):
+        return x
+    (cls, children), model = mine, theirs[1]
+    if cls is not theirs[0] or children.keys() != model.keys():
+        return x
+    ordered = {key: in_order_of(tracer, children[key], child) for key, child in model.items()}
+    is_same = all(j == k and ordered[k] is children[k] for j, k in zip(children, ordered))
+    return x if is_same else rebuilt(tracer, cls, ordered)

@@ -7,10 +7,10 @@ import contextlib
 import functools
 import itertools
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from refcomp.capture.branches import Unreachable, branch
+from refcomp.capture.branches import branch
 from refcomp.capture.flow import ONWARD, RESULT, Action, Branching, Flow, Jump, Turn
 from refcomp.capture.liveness import assigned_in, hands_on_names
 from refcomp.capture.loops import Rolling
@@ -21,17 +21,22 @@ from refcomp.capture.strategy import Retrace
 from refcomp.errors import RefcompError
 from refcomp.ir.types import Kind
 from refcomp.numpy_api.integers import compare
-from refcomp.numpy_api.recorder import TooLong
+from refcomp.numpy_api.recorder import TooLong, Unreachable
 from refcomp.numpy_api.traced import Condition, Disagreement, Traced, integer, size_of
 from refcomp.shapes.affine import Size, is_backed
 from refcomp.shapes.environment import Relation
 
 # Unrolled turns fuse with each other, and cost compile time: 400 operations take about 0.2 s.
 MAX_UNROLLED_TURNS, MAX_UNROLLED_NODES = 32, 400
-# Up to here, a loop that multiplies Python ints is unrolled, so that they need not fit in 64 bits.
-_MAX_EXACT_TURNS = 128
+# Up to here, a loop in which Python ints grow fast is unrolled, so that they need not fit 64 bits.
+_MAX_EXACT_TURNS = 256
+_MAX_UNSURE_TURNS = 128  # each unrolled turn after a possible `break` is a branch
 _MAX_PEELED = 2
 _MAX_PERIOD = 6
+
+
+class _MayOverflow(RefcompError):
+    pass
 
 
 class PythonLoop:
@@ -139,15 +144,14 @@ class PythonLoop:
         length = self.counted.length if self.counted and is_trial else 0
         for turn in itertools.count(1):
             before, guarded = len(recorder.nodes), len(guards)
-            if (item := next(items, ANYTHING)) is ANYTHING:
+            if (
+                item := next(items, ANYTHING) if flow == ONWARD else self._unseen_next(items)
+            ) is ANYTHING:
                 break
-            if flow != ONWARD:
-                self._require_plain_iterator(items, before)
             one = functools.partial(self._one, lambda: item)
             flow = self.frame.split(flow, Jump.NONE, one, self.live)
             if Jump.NONE not in flow.jumps:
                 break
-            is_unsure = isinstance(node, ast.While) and flow != ONWARD
             if is_trial and length not in (1, 2):
                 assert isinstance(length, int)
                 nodes = (recorder.count - start) * max(length / turn, 1)
@@ -161,36 +165,52 @@ class PythonLoop:
                     or is_guarded
                 ):
                     self._stop_unrolling()
-            elif is_unsure and turn > _MAX_EXACT_TURNS:
+            elif isinstance(self.strategy.unrolled.get(node), _MayOverflow) and (
+                flow != ONWARD or turn > _MAX_EXACT_TURNS
+            ):
                 self._stop_unrolling()
+            elif flow != ONWARD and turn > _MAX_UNSURE_TURNS and isinstance(node, ast.While):
+                self._stop_unrolling()
+            elif flow != ONWARD and turn > _MAX_UNSURE_TURNS:
+                raise TooLong(
+                    f"This unrolled loop may be left early, and has over {_MAX_UNSURE_TURNS} turns.",
+                    "Loop over a range or an array.",
+                )
         return flow
 
     def _stop_unrolling(self) -> None:
         node, strategy = self.node, self.strategy
         self.recorder.require_dynamic()
-        if node in strategy.unrolled:
+        if node in strategy.unrolled and not isinstance(strategy.unrolled[node], _MayOverflow):
             raise strategy.unrolled[node]
-        (strategy.unending if strategy.unrolls_all else strategy.rolled).add(node)
+        was_forced = strategy.unrolled.pop(node, None) or strategy.unrolls_all
+        (strategy.unending if was_forced else strategy.rolled).add(node)
         raise Retrace
 
-    def _require_plain_iterator(self, items: Any, position: int) -> None:
-        """The next item has been taken though the loop may be over, which must not show."""
+    def _unseen_next(self, items: Iterator[Any]) -> Any:
+        """The next item is taken though the loop may be over, which must not show."""
+        if isinstance(self.items, list | tuple | range | dict | Counted | Traced):
+            return next(items, ANYTHING)
+        state, position = State([self.frame.scope]), len(self.recorder.nodes)
+        item = next(items, ANYTHING)
         has_effects = any(node.op.has_effect for node in self.recorder.nodes[position:])
-        is_generator = isinstance(self.items, types.GeneratorType)
-        if has_effects or is_generator:
+        if state.leave() or has_effects or isinstance(self.items, types.GeneratorType):
             raise RefcompError(
-                "A loop over a generator cannot be left on a condition of array values.",
+                "A loop over a generator, or over an iterator that has effects, cannot be left on "
+                "a condition that depends on array values.",
                 "Make a list of it first.",
             )
         if items is self.items:
-            State([self.frame.scope]).hide_iterators()
+            state.hide_iterators()
+        return item
 
     def _rolled_exactly(self, length: Size | None) -> Flow:
         recorder = self.recorder
         earlier, recorder.has_large_integers = recorder.has_large_integers, False
         flow = self._rolled(0, _MAX_PEELED)
-        if recorder.has_large_integers and isinstance(length, int) and length <= _MAX_EXACT_TURNS:
-            raise RefcompError("Python ints that this loop multiplies may not fit in 64 bits.")
+        is_short = length <= _MAX_EXACT_TURNS if isinstance(length, int) else length is None
+        if recorder.has_large_integers and is_short and self.node not in self.strategy.unending:
+            raise _MayOverflow("Python ints that this loop computes may not fit in 64 bits.")
         recorder.has_large_integers |= earlier
         return flow
 

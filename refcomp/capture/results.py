@@ -116,6 +116,11 @@ class Results:
 
     def _new_base(self, storage: Storage) -> Source:
         if not isinstance(storage, Chosen):
+            if is_backed(*storage.layout.shape) and any(x.is_input for x in storage.aliases):
+                raise RefcompError(
+                    "This returns a reshaped array that may or may not be a view of an argument.",
+                    "Return a .copy() of it.",
+                )
             return self._output(storage.root, storage.layout)
         if storage.is_loose:
             raise RefcompError(

@@ -10,9 +10,11 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from refcomp import control_flow, trees
 from refcomp.capture.branches import VALUE, trace_block
+from refcomp.capture.forms import Clash
 from refcomp.capture.higher_order import Carry
-from refcomp.capture.parts import children_of, rebuilt
+from refcomp.capture.parts import children_of, in_order_of, rebuilt
 from refcomp.capture.state import State
+from refcomp.capture.widening import Widening
 from refcomp.errors import RefcompError
 from refcomp.ir import ops
 from refcomp.ir.graph import Builder, Graph, Value, subgraph
@@ -126,7 +128,18 @@ def associative_scan(
     location = tracer.line
 
     def combine(earlier: list[Traced], later: list[Traced]) -> list[Term]:
-        leaves, _ = flatten(tracer, tracer.call(fn, (rebuild(earlier), rebuild(later)), {}))
+        pair = rebuild(earlier), rebuild([new(x.term, kind=x.kind) for x in later])
+        leaves, remake = flatten(tracer, in_order_of(tracer, tracer.call(fn, pair, {}), pair[1]))
+        if len(leaves) == len(later):
+            widening = Widening(tracer)
+            trees = (widening.outside.expanded(make(later)) for make in (rebuild, remake))
+            if isinstance(form := widening.of(*trees), Clash):
+                raise Disagreement(
+                    f"An element{form.path} of the scan is {form.first} ({location}), but its "
+                    f"function returns {form.second} ({tracer.line}).",
+                    "It must return the structure that it is given.",
+                    location,
+                )
         results = [operand(tracer.recorder, leaf) for leaf in leaves]
         what = "the function changes the shape"
         if len(results) != len(later) or not all(

@@ -22,7 +22,17 @@ Slot: TypeAlias = tuple[int, Any]  # a container's id, and a key
 Slots: TypeAlias = dict[Slot, Any]
 
 # These hold what they are given, and gc.get_referents shows it.
-_HOLDERS = (functools.partial, types.BuiltinMethodType, types.MethodType, types.MethodWrapperType)
+_HOLDERS: tuple[type, ...] = (
+    functools.partial,
+    types.BuiltinMethodType,
+    types.MethodType,
+    types.MethodWrapperType,
+)
+_HOLDERS += tuple(
+    type(getattr(cls(), view)())
+    for cls in (dict, collections.OrderedDict)
+    for view in ("items", "values")
+)
 _FIXED = (set, collections.deque, types.CellType)  # they can change, but must not
 
 

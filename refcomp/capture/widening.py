@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Container
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -38,7 +39,14 @@ if TYPE_CHECKING:
 class Widening:
     """One pass over two forms. Where both differ in the same way twice, that is one hole."""
 
-    def __init__(self, tracer: Tracer, is_loop: bool = False, keeps_sizes: bool = False) -> None:
+    def __init__(
+        self,
+        tracer: Tracer,
+        is_loop: bool = False,
+        keeps_sizes: bool = False,
+        inner: Container[Any] = (),
+    ) -> None:
+        self.inner = inner  # what the blocks define
         self.tracer, self.is_loop, self.keeps_sizes = tracer, is_loop, keeps_sizes
         self.shapes = tracer.recorder.shapes
         self.outside = Describer(tracer, Region(), _Everything())
@@ -63,13 +71,14 @@ class Widening:
         match a, b:
             case Integer(), Integer():
                 found = Integer(self.integer(a.value, b.value))
-            case Tree(), Tree() if a.cls is b.cls and a.children.keys() == b.children.keys():
+            case Tree(), Tree() if a.cls is b.cls and list(a.children) == list(b.children):
                 found = self._tree(a, b)
             case Viewed() | Copied(), Viewed() | Copied():
                 found = self._view(a, b) or self._array(self.as_copy(a), self.as_copy(b))
             case _:
                 found = self._number(a, b)
-        return found or Clash(self.show(a), self.show(b))
+        first, second = ("", "") if found else (self.show(a), self.show(b))
+        return found or Clash(first, "another one" if first == second else second)
 
     def _with_blank(self, form: Form) -> Form:
         """The other side hands over a blank, which cannot have a size that is negative there."""
@@ -140,6 +149,7 @@ class Widening:
             shape=steps[-1].shape,
             order=tuple(range(len(steps[-1].shape))),
             links={},
+            has_sure_layout=False,
             is_loose=whole.is_loose or bool(whole.links),
             is_fragile=whole.is_fragile or any(isinstance(step, Broadcast) for step in steps),
         )
@@ -154,10 +164,11 @@ class Widening:
             a.dtype,
             tuple(map(self.size, a.shape, b.shape)),
             a.order,
-            a.aliases | b.aliases,
+            frozenset(x for x in a.aliases | b.aliases if x.root not in self.inner),
             links,
             a.is_loose or b.is_loose,
             a.is_fragile or b.is_fragile,
+            a.has_sure_layout and b.has_sure_layout and a.order == b.order,
         )
 
     def _number(self, a: Form, b: Form) -> Form | None:

@@ -12,6 +12,7 @@ from refcomp.errors import RefcompError
 from refcomp.ir import ops
 from refcomp.ir.types import Kind
 from refcomp.numpy_api.broadcasting import assignable
+from refcomp.numpy_api.contiguity import contiguous, require_sure
 from refcomp.numpy_api.dispatch import evaluate_now, leaves
 from refcomp.numpy_api.recorder import Recorder
 from refcomp.numpy_api.traced import (
@@ -196,10 +197,13 @@ def array(
 
 def _convert(a: Traced, dtype: Any, copy: bool | None, order: str) -> Traced:
     like = probe(np.array, a, dtype, order=a.settled_order(order))
-    in_c, in_fortran = a.layout.is_dense(), a.layout.is_fortran
-    fits = {"C": in_c, "F": in_fortran}.get(order.upper(), True)
-    if not copy and a.kind is Kind.ARRAY and like.dtype == a.dtype and fits:
-        return a
+    if not copy and a.kind is Kind.ARRAY and like.dtype == a.dtype:
+        if (letter := order.upper()) not in ("C", "F"):
+            return a
+        result = contiguous(a, range(a.ndim)[:: 1 if letter == "C" else -1])
+        if result is a or copy is None:
+            return result
+        require_sure(a)
     if copy is False:
         raise ValueError("Unable to avoid copy while creating an array as requested.")
     return new(a.converted(like.dtype), like)

@@ -47,6 +47,11 @@ def is_integer(x: Any) -> bool:
 def operate(recorder: Recorder, name: str, *operands: Any) -> Any:
     """`operator.name(*operands)` for Python ints, or NotImplemented if the result is not one."""
     on_host = not any(isinstance(x, Traced) and not isinstance(x, HostScalar) for x in operands)
+    if len(operands) > 2 and not on_host:
+        raise RefcompError(
+            "pow() with a modulus is not supported on ints that are computed at run time.",
+            "Multiply and take the remainder in a loop.",
+        )
     if name in ("truediv", "matmul") or (on_host and not recorder.takes_variables):
         return NotImplemented
     if name in _BITWISE and all(
@@ -62,8 +67,11 @@ def operate(recorder: Recorder, name: str, *operands: Any) -> Any:
         return NotImplemented
     if name == "divmod":
         return tuple(operate(recorder, each, *operands) for each in ("floordiv", "mod"))
-    if name == "pow" and recorder.shapes.decide(Relation(sizes[1], "<", 0)):
-        return NotImplemented
+    if name == "pow" and not recorder.shapes.ensure(Relation(sizes[1], ">=", 0)):
+        if not recorder.is_from_data(sizes[1]) or recorder.shapes.proves(
+            Relation(sizes[1], "<=", 0)
+        ):
+            return NotImplemented  # a float in some turns, and so in all
     result = _Arithmetic(recorder).apply(name, *sizes)
     if on_host and abs(hint(result) or 0) > GREATEST:
         return NotImplemented
@@ -120,6 +128,9 @@ class _Arithmetic:
         limits = [Relation(size, "<=", GREATEST), Relation(size, ">=", LEAST)]
         return all(map(self.shapes.ensure, limits))
 
+    def may_outgrow(self, *operands: Size) -> None:
+        self.recorder.has_large_integers |= not self.recorder.is_from_data(*operands)
+
     def checked(self, name: str, a: Size, b: Size) -> Size:
         result: Size = getattr(operator, name)(a, b)
         if is_backed(result) or (len(terms(result)) <= _MAX_TERMS and self.fits(result)):
@@ -129,10 +140,11 @@ class _Arithmetic:
         if name == "mul":  # a wrapped product is 2**64 away from the true one
             error = x.astype(FLOAT64) * y.astype(FLOAT64) - wrapped.astype(FLOAT64)
             holds = abs(error) < 2.0**62
-            self.recorder.has_large_integers = True
         else:
             holds = (x ^ wrapped) & (y ^ wrapped if name == "add" else x ^ y) >= 0
         self.recorder.check(holds, OverflowError, TOO_LARGE)
+        if name == "mul" or min(max(map(abs, bounds(size))) for size in (a, b)) > 2**50:
+            self.may_outgrow(a, b)
         if algebra.is_linear(result) and len(terms(result)) <= _MAX_TERMS and _is_modest(result):
             for limit in (Relation(result, "<=", GREATEST), Relation(result, ">=", LEAST)):
                 self.shapes.assume(limit)
@@ -169,7 +181,7 @@ class _Arithmetic:
         self.recorder.require([Relation(exponent, ">=", 0)], RefcompError, message)
         x, n = self.term(base).astype(FLOAT64), self.term(exponent).astype(FLOAT64)
         self.recorder.check(abs(x.call(np.power, x, n)) < 2.0**63, OverflowError, TOO_LARGE)
-        self.recorder.has_large_integers = True
+        self.may_outgrow(base, exponent)
         low = 0 if self.shapes.proves(Relation(base, ">=", 0)) else LEAST
         return self.recorder.bind(self.call(np.power, base, exponent), low)
 
@@ -186,7 +198,7 @@ class _Arithmetic:
         if name == "lshift":
             back = result.call(np.right_shift, result, self.term(count))
             self.recorder.check(back.equals(self.term(a)), OverflowError, TOO_LARGE)
-            self.recorder.has_large_integers = True
+            self.may_outgrow(a, count)
         return self.recorder.bind(result, 0 if self.shapes.proves(Relation(a, ">=", 0)) else LEAST)
 
 

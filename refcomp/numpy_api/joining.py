@@ -24,10 +24,13 @@ from refcomp.numpy_api.traced import (
     lowers,
     new,
     probe,
+    specialised,
 )
 from refcomp.numpy_api.views import reshaped
 from refcomp.shapes.affine import minimum
 from refcomp.shapes.environment import Relation
+
+_MAX_UNEVEN_PIECES = 4  # with more, proving each one's bounds takes longer than compiling again
 
 
 def _arrays(recorder: Recorder, sequence: Any) -> list[Any]:
@@ -127,6 +130,8 @@ def _split(
             message = "array split does not result in an equal division"
             recorder.require([Relation(extra, "==", 0)], ValueError, message)
             extra = 0
+        elif count > _MAX_UNEVEN_PIECES:
+            extra = specialised(recorder, extra)
         cuts = [integer(recorder, each * k + minimum(extra, k)) for k in range(1, int(count))]
     bounds = [0, *cuts, None]
     return [array[(*[slice(None)] * axis, slice(a, b))] for a, b in zip(bounds, bounds[1:])]

@@ -247,7 +247,7 @@ def attribute(x: Traced, name: str) -> Any:
     if isinstance(x, HostScalar):
         return getattr(x.concrete(), name)
     raise RefcompError(
-        f"The attribute .{name} of an array is not supported.",
+        f"The attribute .{name} of a traced {x.python_type.__name__} is not supported.",
         "Read it outside the compiled function, and pass it in.",
     )
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from refcomp.errors import RefcompError
 from refcomp.numpy_api.recorder import Recorder
-from refcomp.numpy_api.traced import extent_of, specialised
+from refcomp.numpy_api.traced import extent_of
 from refcomp.shapes.affine import Size, is_backed, is_static, maximum, minimum, static
 from refcomp.shapes.environment import Relation
 
@@ -35,7 +35,9 @@ def position(recorder: Recorder, index: Size, size: Size, axis: int) -> Size:
 def sliced(recorder: Recorder, given: slice, size: Size) -> tuple[Size, Size, Size]:
     """The length, the start and the step."""
     start, stop, step = (_part(recorder, x) for x in (given.start, given.stop, given.step))
-    step = 1 if step is None else specialised(recorder, step) if is_backed(step) else step
+    if is_backed(step := 1 if step is None else step):
+        recorder.shapes.decide(Relation(step, ">", 0))
+        step = 1 if recorder.shapes.decide(Relation(step, "==", 1)) else step
     if is_static(size, start or 0, stop or 0, step):
         found = range(*static([size]))[start:stop:step] or range(0)
         return len(found), found.start, found.step if len(found) > 1 else 1

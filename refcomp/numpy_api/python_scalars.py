@@ -111,7 +111,7 @@ def to_python(x: Traced, convert: Any) -> Any:
     recorder.check(whole.equals(whole), ValueError, "cannot convert float NaN to integer")
     recorder.check(abs(whole) < np.inf, OverflowError, "cannot convert float infinity to integer")
     recorder.check((whole >= -(2.0**63)) & (whole < 2.0**63), OverflowError, TOO_LARGE)
-    return integer(recorder, recorder.bind(whole.astype(INT64)))
+    return integer(recorder, new(whole.astype(INT64), kind=Kind.SCALAR).as_size())
 
 
 def call_math(recorder: Recorder, function: Any, *args: Any) -> Any:

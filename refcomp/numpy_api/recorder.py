@@ -28,6 +28,10 @@ _UFUNCS = {"<": np.less, "<=": np.less_equal, ">": np.greater, ">=": np.greater_
 _UFUNCS |= {"==": np.equal, "!=": np.not_equal}
 
 
+class Unreachable(BaseException):
+    """Every way to this point raises, and the graph says so already."""
+
+
 class TooLong(RefcompError):
     """Unrolling has gone too far."""
 
@@ -71,7 +75,8 @@ class Recorder(Builder):
         self.stale: set[Value] = set()  # copies of memory that has since been written
         self.chosen_from: set[Value] = set()  # memory of which there are such copies
         self.consulted: set[Value] = set()  # known values that tracing has looked into
-        self.has_large_integers = False  # Python ints were multiplied, and may leave 64 bits
+        self.has_large_integers = False  # ints that unrolling would make constants may overflow
+        self.from_data: set[Variable] = set()
         self.deferred: list[Any] | None = None  # see `messages`
         self._roots: dict[Value, Value] = {}  # for each view, the value that owns the memory
         self._claimed: dict[Value, Layout] = {}  # the values that own memory
@@ -202,6 +207,9 @@ class Recorder(Builder):
         self.add_node(ops.Bind(), [term.value], [Value(term.value.type, variable=variable)])
         return Affine.of(variable)
 
+    def is_from_data(self, *sizes: Size) -> bool:
+        return not self.from_data.isdisjoint(variables(*sizes))
+
     def check(
         self,
         holds: Term,
@@ -232,13 +240,18 @@ class Recorder(Builder):
     ) -> None:
         """Like `check`, for sizes. What cannot be proved or guarded is a fact from here on."""
         doubtful = [relation for relation in relations if not self.shapes.ensure(relation)]
-        if any(self.shapes.decide(relation) is False for relation in doubtful):
+        fails = any(self.shapes.decide(relation) is False for relation in doubtful)
+        # In a block that may never run, an error is no reason to specialise on its message.
+        is_later = len(self.regions) > 1 and not self.uncatchable and variables(*details)
+        if fails and not is_later:
             numbers = [self.shapes.specialise(detail) for detail in details]
             if None not in numbers:
                 raise error(message.format(*numbers))
         if doubtful:
             holds = functools.reduce(operator.and_, map(self.relation_term, doubtful))
             self.check(holds, error, message, *map(self.size_term, details))
+        if fails:
+            raise Unreachable
         for relation in doubtful:
             self.shapes.assume(relation)
 

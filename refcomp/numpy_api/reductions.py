@@ -28,7 +28,7 @@ from refcomp.numpy_api.traced import (
     probe,
     require_supported,
 )
-from refcomp.shapes.affine import Affine, product
+from refcomp.shapes.affine import Affine, Size, maximum, product
 from refcomp.shapes.environment import Relation
 
 _ABSENT: Any = object()
@@ -156,16 +156,21 @@ def count_nonzero(recorder: Recorder, a: Any, axis: Any = None, *, keepdims: Any
     return new(count.unsqueeze(_axes(x, axis)) if keepdims else count, like)
 
 
-def _count(x: Traced, axes: tuple[int, ...], mask: Term | None) -> Term | int:
+def _count(x: Traced, axes: tuple[int, ...], mask: Term | None) -> Term | Size:
     if mask is None:
-        count = product(x.sizes[axis] for axis in axes)
-        return x.term.constant(count, FLOAT64) if isinstance(count, Affine) else count
+        return product(x.sizes[axis] for axis in axes)
     return mask.astype(FLOAT64).reduce(np.add, axes)
 
 
-def _divided(total: Term, count: Term | float) -> Term:
-    """NumPy divides in float64 and rounds. With an exact count, the narrow division is the same."""
-    if is_float(total.dtype) and not isinstance(count, Term):
+def _divided(total: Term, count: Term | Affine | float) -> Term:
+    """NumPy divides in float64 and rounds. With an exact count, the narrow division is the same.
+
+    A symbolic count is exact up to 2**24, and beyond that its rounding costs less than the sum's.
+    """
+    if isinstance(count, Affine):
+        if total.dtype == FLOAT32:
+            return total / count
+    elif is_float(total.dtype) and not isinstance(count, Term):
         if float(total.dtype.type(count)) == count:
             return total / count
     return (total.astype(FLOAT64) / count).astype(total.dtype)
@@ -228,8 +233,13 @@ def _spread(
         common = np.result_type(x.dtype, loop)
         deviations = x.converted(common) - centre.astype(common)
         squares = _masked_sum((deviations * deviations).astype(loop), axes, mask)
+    if isinstance(count, Affine) and not isinstance(ddof, int):
+        count = term.constant(count, FLOAT64)
     freedom = count - ddof
-    freedom = freedom.call(np.maximum, freedom, 0) if isinstance(freedom, Term) else max(freedom, 0)
+    if isinstance(freedom, Term):
+        freedom = freedom.call(np.maximum, freedom, 0)
+    else:
+        freedom = maximum(freedom, 0) if isinstance(freedom, Affine) else max(freedom, 0)
     result = _divided(squares, freedom)
     result = result.call(np.sqrt) if function is np.std else result
     return deliver(result.unsqueeze(axes) if keepdims else result, like, out)

@@ -18,7 +18,7 @@ from refcomp.ir.terms import Term
 from refcomp.ir.types import BOOL, FLOAT64, INT64, Array, DType, Kind, is_float, is_supported
 from refcomp.numpy_api.broadcasting import are_equal, retyped
 from refcomp.numpy_api.recorder import Recorder
-from refcomp.shapes.affine import GREATEST, Shape, Size, is_backed
+from refcomp.shapes.affine import GREATEST, Shape, Size, is_backed, variables
 from refcomp.shapes.environment import Relation
 
 
@@ -50,6 +50,7 @@ class Storage:
     # held as a copy, which a write to one of those leaves stale.
     aliases: set[Storage] = field(default_factory=set, kw_only=True)
     writes: int = field(default=0, kw_only=True)
+    has_sure_layout: bool = field(default=True, kw_only=True)  # not if that depends on a branch
     is_input: ClassVar[bool] = False
 
     def is_writeable(self) -> bool:
@@ -62,6 +63,13 @@ class Storage:
         return self.aliases
 
 
+def may_be_same(recorder: Recorder, storage: Storage, others: set[Storage]) -> None:
+    recorder.chosen_from.update(other.root for other in others)
+    storage.aliases |= others
+    for other in others:
+        other.aliases.add(storage)
+
+
 class Disagreement(RefcompError):
     """A value cannot cross a branch or a loop as it is."""
 
@@ -69,8 +77,8 @@ class Disagreement(RefcompError):
 class StaleCopy(Disagreement):
     def __init__(self, verb: str, *_: Any) -> None:
         super().__init__(
-            f"This line {verb} an array that shares its memory with another one on some runs only, "
-            "and one of the two is written to.",
+            f"This line {verb} an array that shares its memory with another one after a branch or "
+            "a loop, and one of the two is written to.",
             "Use .copy() where the array is chosen or handed on, or write inside the branch.",
         )
 
@@ -143,6 +151,7 @@ class Traced:
             return self.recorder.bind(term.astype(INT64), low, min(high, GREATEST))
 
         size: Size = self.derived(bind)
+        self.recorder.from_data |= variables(size)
         return size
 
     def derived(self, make: Callable[[], Any]) -> Any:
@@ -184,7 +193,7 @@ class Traced:
             raise RefcompError(
                 f"The contents of an array are needed here as {purpose}, "
                 "but they are only known at run time.",
-                "Keep it a NumPy value (an array can be indexed by one, where a list cannot), or "
+                "Use it in an if, while or for statement, in arithmetic, or to index an array. Or "
                 "do this step outside the compiled function.",
             )
         array = self.recorder.evaluate(self.term.value)

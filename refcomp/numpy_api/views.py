@@ -10,13 +10,12 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from refcomp.errors import RefcompError
-from refcomp.ir.layout import reshape_groups
 from refcomp.ir.steps import Broadcast, Reshape, Slice, Transpose
 from refcomp.ir.types import Kind
 from refcomp.numpy_api.broadcasting import assignable
+from refcomp.numpy_api.contiguity import contiguous, require_sure, reshapeable
 from refcomp.numpy_api.recorder import Recorder
 from refcomp.numpy_api.traced import (
-    Storage,
     Traced,
     as_array,
     concrete,
@@ -41,37 +40,7 @@ def transposed(a: Traced, axes: Any) -> Traced:
 
 def reshaped(a: Traced, shape: Shape) -> Traced:
     """A view if the strides allow one, or else a view of a copy."""
-    return (a if a.layout.reshaped(shape) else copy_unless_contiguous(a, shape)).through(
-        Reshape(shape)
-    )
-
-
-def copy_unless_contiguous(a: Traced, shape: Shape) -> Traced:
-    """A copy. For some values of the symbolic sizes NumPy would give a view, so they may alias."""
-    result = new(a.term)
-    if not a.layout.is_static and not _has_gaps(a, shape):
-        may_be_same(a.recorder, result.storage, {a.storage, *a.storage.aliases})
-    return result
-
-
-def _has_gaps(a: Traced, shape: Shape) -> bool:
-    sizes, strides, shapes = a.sizes, a.layout.strides, a.recorder.shapes
-    for old, new_axes in reshape_groups(sizes, shape):
-        if len(new_axes) > 1 and not is_static(*(sizes[axis] for axis in old)):
-            continue  # for some sizes, a gap falls between two of the new axes
-        for outer, inner in zip(old, old[1:]):
-            apart = Relation(strides[outer], "!=", strides[inner] * sizes[inner])
-            needed = [apart, Relation(sizes[outer], ">", 1), Relation(sizes[inner], ">", 1)]
-            if all(map(shapes.proves, needed)):
-                return True
-    return False
-
-
-def may_be_same(recorder: Recorder, storage: Storage, others: set[Storage]) -> None:
-    recorder.chosen_from.update(other.root for other in others)
-    storage.aliases |= others
-    for other in others:
-        other.aliases.add(storage)
+    return reshapeable(a, shape).through(Reshape(shape))
 
 
 def shape_argument(recorder: Recorder, shape: Any) -> Shape:
@@ -194,6 +163,7 @@ def reshape(
     is_fortran = source is not array or order in ("F", "f")
     wanted = shape[::-1] if is_fortran else shape
     if copy is False and not source.layout.reshaped(wanted):
+        require_sure(source)
         raise ValueError("Unable to avoid creating a copy while reshaping.")
     result = reshaped(new(source.term) if copy else source, wanted)
     return _stays_scalar(a, in_c_order(result, "F") if is_fortran else result)
@@ -208,11 +178,7 @@ def reshape_method(recorder: Recorder, a: Traced, first: Any, *rest: Any, **opti
 def ravel(recorder: Recorder, a: Any, order: str = "C") -> Traced:
     array = as_array(recorder, a)
     probe(np.ravel, array, order)
-    source = in_c_order(array, order)
-    flat = (array.count,)
-    return reshaped(
-        source if source.layout.is_dense() else copy_unless_contiguous(source, flat), flat
-    )
+    return contiguous(in_c_order(array, order)).through(Reshape((array.count,)))
 
 
 @lowers(np.ndarray.flatten)

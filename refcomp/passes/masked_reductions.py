@@ -28,9 +28,9 @@ def reduce_under_masks(graph: Graph) -> Graph:
                 is_short = bounds(product(array.shape[1:]))[1] <= _MAX_ROW
                 if is_short and array.shape[0] == masks[positions].shape[0]:
                     wholes[node.result] = (masks[positions], array)
-            case ops.Pointwise(), operands if (mask := _common_mask(node, wholes)) is not None:
+            case ops.Pointwise(), operands if (common := _common_mask(node, wholes)) is not None:
                 given = (wholes[x][1] if x in wholes else x for x in operands)
-                wholes[node.result] = (mask, builder.add(node.op, *given))
+                wholes[node.result] = (common, builder.add(node.op, *given))
             case ops.Reduce(combine, axes), [selected] if selected in wholes and 0 in axes:
                 keeps, whole = (Term(builder, value) for value in wholes[selected])
                 keeps = keeps.unsqueeze(range(1, len(whole.shape)))

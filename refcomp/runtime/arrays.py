@@ -9,11 +9,12 @@ import numpy as np
 
 from refcomp.ir.layout import Layout
 from refcomp.ir.types import Array, DType
+from refcomp.shapes.affine import static
 
 
 def host_allocator(dtype: DType, layout: Layout) -> Callable[[], Array]:
     """A function that gives a new array, owning its memory, in this dense layout."""
+    shape, strides = static(layout.shape), static(layout.byte_strides(dtype.itemsize))
     if layout.is_dense():
-        return functools.partial(np.empty, layout.shape, dtype)
-    strides = layout.byte_strides(dtype.itemsize)
-    return lambda: np.ndarray(layout.shape, dtype, strides=strides)
+        return functools.partial(np.empty, shape, dtype)
+    return lambda: np.ndarray(shape, dtype, strides=strides)

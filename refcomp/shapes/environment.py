@@ -165,10 +165,14 @@ class ShapeEnvironment:
         return answer
 
     def _guard(self, relation: Relation) -> None:
-        if not self._follows_from_factors(relation):
-            self.guarded.append(relation)
-            self.on_guard(relation.tidied())
-        self.assume(relation, everywhere=True)
+        scoped, self._facts = self._facts, self._facts[:1]  # a guard holds outside the block too
+        try:
+            if not self._follows_from_factors(relation):
+                self.guarded.append(relation)
+                self.on_guard(relation.tidied())
+            self.assume(relation)
+        finally:
+            self._facts = scoped
 
     def _follows_from_factors(self, relation: Relation) -> bool:
         """`n * n - 2 * n * m + m * m >= 0` needs no guard."""

@@ -382,6 +382,52 @@ def division_by_a_zero_from_the_data(x):
     return 7 // int(x[0])
 
 
+@program(VECTORS)
+def one_array_under_two_names_on_both_sides(x):
+    if x[0] > 0:
+        a = b = x * 2
+    else:
+        a = b = x * 3
+    a[1] = 7
+    return a, b
+
+
+@program(VECTORS)
+def state_that_is_reached_through_a_dicts_view(x):
+    def count(entries):
+        if x[0] > 0:
+            for _, entry in entries:
+                entry["n"] += 1
+
+    table = {"a": {"n": 0}}
+    count(table.items())
+    return table
+
+
+@program(VECTORS)
+def any_and_all_of_run_time_tests(x):
+    return (
+        any(x[k] > 2 for k in range(4)),
+        all([x[0] > -2, x[1] < 2]),
+        any(x > 2.9),
+        all(k for k in []),
+    )
+
+
+@program([(numbers(3), n) for n in (3, 4, 40)])
+def negative_powers_of_the_index(x, n):
+    for i in range(n):
+        x += 2**-i
+
+
+@program([(np.array([1]), n) for n in (2, 3, -3, 0)])
+def guard_that_is_met_inside_a_branch(x, n):
+    if 0 <= int(x[0]) <= n:
+        if n != 0:
+            x = x * 2
+    return x if n > 0 else -x
+
+
 @pytest.mark.parametrize(("function", "calls"), PROGRAMS)
 def test_agrees_with_numpy(function, calls, backend):
     # The interpreter takes milliseconds for each launch, so it gets the small arrays.
@@ -466,7 +512,22 @@ def test_large_ints_in_a_short_loop_stay_exact():
             n *= k
         return x / n
 
+    def fibonacci(x):
+        a, b, k = 0, 1, 0
+        while k < 100:
+            a, b, k = b, a + b, k + 1
+        return x / a
+
     same(factorial, (numbers(3),))
+    same(fibonacci, (numbers(3),))
+
+
+def test_an_error_in_a_branch_that_is_not_taken_specialises_nothing():
+    def function(x):
+        return x[50] if x[0] > 100 else x[0]
+
+    calls = [(numbers(4),), (numbers(5),), (numbers(6) + 200,)]
+    assert same(function, *calls, dynamic=True).stats.compiles == 1
 
 
 def test_a_python_scalar_takes_the_numpy_scalars_dtype_where_branches_join():
@@ -574,6 +635,39 @@ def catch_a_run_time_raise(x):
         return 1
 
 
+def change_a_list_with_two_names(x):
+    if x[0] > 0:
+        a = b = [x * 2]
+    else:
+        a = b = [x * 3]
+    a[0] = x  # here
+    return b
+
+
+def rely_on_the_order_of_keys(x):
+    table = {"a": x, "b": x * 2} if x[0] > 0 else {"b": x * 3, "a": x}  # here
+    return list(table)
+
+
+def write_through_what_may_be_a_copy(x):
+    table = np.zeros((2, 3))
+    y = table[:, ::2] * 1 if x[0] > 0 else np.zeros((2, 2), order="F")
+    y.reshape(-1)[1] = 50
+    return y + 0  # here
+
+
+def leave_an_iterator_with_effects(x):
+    calls = [0]
+
+    def note(k):
+        calls[0] += 1  # here
+
+    for _ in map(note, [1, 2, 3]):
+        if x[0] > 0:
+            break
+    return calls
+
+
 def leave_a_generator(x):
     for k in (k for k in range(3)):  # here
         if x[k] > 0:
@@ -591,6 +685,10 @@ def leave_a_generator(x):
         ask_which_array_it_is,
         catch_a_run_time_raise,
         leave_a_generator,
+        change_a_list_with_two_names,
+        rely_on_the_order_of_keys,
+        write_through_what_may_be_a_copy,
+        leave_an_iterator_with_effects,
     ],
 )
 def test_what_cannot_cross_is_refused_at_its_line(function):

@@ -304,3 +304,30 @@ def test_they_work_without_the_functions_source():
     function = eval("lambda x: rc.fori_loop(0, x.shape[0], lambda i, t: (t + x[i],), (x[0],))")
     compiled = same(function, (numbers(4),), (numbers(7),), dynamic=True)
     assert compiled.stats.compiles == 1
+
+
+def test_dicts_are_matched_by_key():
+    def function(x):
+        def combine(a, b):
+            return {"q": a["q"] * b["q"], "p": a["p"] + b["p"]}
+
+        scanned = rc.associative_scan(combine, {"p": x, "q": np.sign(x)})
+        chosen = rc.cond(x[0] > 0, lambda: {"a": x + 1, "b": x * 2}, lambda: {"b": -x, "a": x * 3})
+        return scanned["p"], scanned["q"], chosen["a"], chosen["b"]
+
+    same(function, (numbers(6),), (-numbers(6),))
+
+
+def test_a_carry_can_be_the_previous_row():
+    def function(rows):
+        last, changes = rc.scan(lambda before, row: (row, row - before), np.zeros(3), rows)
+        return last * 1, changes
+
+    same(function, (numbers(5, 3),))
+    last = rc.compile(lambda rows: rc.scan(lambda _, row: (row, None), np.zeros(3), rows)[0])
+    np.testing.assert_array_equal(last(numbers(5, 3)), numbers(5, 3)[-1])
+
+
+def test_the_message_of_a_check_can_hold_run_time_values():
+    with pytest.raises(AssertionError, match="bad -1.5"):
+        rc.compile(lambda x: rc.check(x[0] > 0, f"bad {x[0]}"))(np.array([-1.5]))

@@ -262,3 +262,22 @@ def test_a_selection_that_is_only_reduced_is_not_made(expression, backend):
         eval(f"lambda x: ({expression})", {"np": np}), (numbers(20, 3),), backend=backend
     )
     assert "nonzero" not in compiled.explain(numbers(20, 3)).graphs["simplified"]
+
+
+@pytest.mark.parametrize(
+    "convert", ["np.ascontiguousarray(x)", "x.reshape(-1)", "x.ravel()", "x[1:].T.ravel()"]
+)
+def test_a_strided_specialisation_is_not_used_where_numpy_gives_a_view(convert):
+    calls = [
+        lambda: (numbers(9, 9)[:3, :4],),
+        lambda: (numbers(9, 9)[:4, :5],),
+        (numbers(4, 5),),
+        (numbers(2, 5),),
+    ]
+    same(eval(f"lambda x: {convert}", {"np": np}), *calls)
+    same(eval(f"lambda x: np.add(y := {convert}, 1, out=y).sum()", {"np": np}), *calls)
+
+
+def test_a_changing_step_is_a_symbol():
+    calls = [(numbers(20), k) for k in (2, 3, 7, 30)]
+    assert same(lambda x, k: x[1::k] * 2, *calls, dynamic=True).stats.compiles == 1
