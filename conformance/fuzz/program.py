@@ -14,7 +14,7 @@ CALLS = (1, 2)
 ORACLE = "numpy"
 PRELUDE = f"{IMPORTS}from typing import Any\n\n\n{inspect.getsource(sample)}"
 # From the messages of the refusals that the docs state for run-time aliases and sizes.
-DOCUMENTED_REFUSALS = ("on some runs only", "turned out to be 1")
+DOCUMENTED_REFUSALS = ("on some runs only", "chosen by a branch or handed on", "turned out to be 1")
 
 _DRIVER = """
 import refcomp as rc

@@ -238,12 +238,17 @@ def test_the_resized_table_catches_a_fault_at_one_size():
     assert check(op, faulty, resizes=True).outcome is Outcome.WRONG
 
 
-def test_a_control_failure_is_reduced_to_a_few_lines():
+def test_a_control_failure_is_reduced_to_one_call_and_half_its_text():
     family, engine = CONTROL_FAULTS["reverse ignored"]
-    results = control_findings(engine, 100, family)
-    program = next(program for program, finding in results if not finding.verdict.passed)
-    assert len(program.calls) == 1
-    assert program.source.partition("def program")[2].count("\n") <= 10, program
+
+    def first_failure(shrink):
+        results = control_findings(engine, 100, family, shrink=shrink)
+        program = next(program for program, finding in results if not finding.verdict.passed)
+        return program.calls, program.source.partition("def program")[2]
+
+    (_, drawn), (calls, reduced) = first_failure(shrink=False), first_failure(shrink=True)
+    assert len(calls) == 1
+    assert len(reduced) < len(drawn) / 2, reduced
 
 
 @pytest.mark.parametrize("faulty, stage", [("numpy", "oracle"), ("mine", "the mine emitter")])

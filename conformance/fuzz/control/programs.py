@@ -4,7 +4,7 @@ from random import Random
 
 from conformance.fuzz.control import higher_order, python_flow, statements
 from conformance.fuzz.control.calls import ARGUMENTS, PARAMETERS, comparable, draw_calls
-from conformance.fuzz.control.expressions import fill, fresh
+from conformance.fuzz.control.expressions import fresh
 from conformance.fuzz.control.scope import INT, SCALAR, Role, Scope, Statement, Variable, suite
 from conformance.fuzz.program import Program
 from conformance.tolerance import EXACT_BUT_ZEROS
@@ -77,9 +77,8 @@ def _source(random: Random, family: str) -> str:
     scope.variables += [Variable(name, INT, Role.FIXED) for name in "nmjk"]
     lines = ["n, m = len(x), len(z)", *_state(scope)]
     scope.by_value = family != "sizes"
-    if scope.by_value and scope.one_in(2):  # an int that no guard can settle
-        value = fill(scope, "int({place:a}[0])", depth=0)
-        lines.append(f"{scope.declare(INT)} = {value}")
+    if scope.by_value and scope.one_in(2):  # so that no guard can settle what follows from them
+        lines.append("j, k = int(x[:1].sum()), k + int(z[-1:].sum())")
     if scope.one_in(4):
         lines.append(statements.view(scope))
     results = [each for each in scope.variables if each.role is not Role.FIXED]

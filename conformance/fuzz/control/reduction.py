@@ -2,6 +2,7 @@
 
 import ast
 import copy
+import re
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -79,6 +80,13 @@ def _edits(node: ast.AST) -> Iterator[ast.AST]:
 def _remains(statement: ast.stmt) -> list[list[ast.stmt]]:
     if isinstance(statement, ast.If | ast.For | ast.While):
         return [[], statement.body, *[statement.orelse] * bool(statement.orelse)]
+    if isinstance(statement, ast.Assign):
+        target = ast.unparse(statement.targets[0])
+        # A number's name gives its type, and a constant frees the variables that it was made of.
+        if re.fullmatch(r"[si]\d+", target):
+            constant = f"{target} = {'T(1)' if target[0] == 's' else 1}"
+            if constant != ast.unparse(statement):
+                return [[], ast.parse(constant).body]
     # Without its last return, a function would give None on some runs only.
     return [] if isinstance(statement, ast.Return) else [[]]
 

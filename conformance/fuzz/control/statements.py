@@ -18,6 +18,9 @@ _WRITES = (
     "@[1:-1] = (@[2:] + @[:-2]) % 7",
     "@[{index:a}] = {scalar}",
     "@[{index:a}] += {scalar}",
+    "@[{slice}][{slice}] += 1",
+    "@[:{int1}] = @[:{int1}][::-1] + 1",
+    "np.add.at(@, np.arange({size:b}) % {size:a}, 1)",
     "np.subtract({array}, {scalar}, out=@)",
 )
 _VECTOR_WRITES = (
@@ -37,7 +40,12 @@ _WRITES_BY_VALUE = (
     "@[{mask1}] = {place}[{mask1}] - 1",
     "@[np.nonzero({mask})] = {scalar}",
 )
-_RAGGED_WRITES = ("@ += {scalar}", "@[{slice}] = {scalar}", "@[1:] -= @[:-1]")
+_RAGGED_WRITES = (
+    "@ += {scalar}",
+    "@[{slice}] = {scalar}",
+    "@[1:] -= @[:-1]",
+    "@[{int}] = {scalar}",
+)
 
 
 def block(scope: Scope, count: int) -> str:
