@@ -5,6 +5,16 @@ from refcomp.errors import RefcompError
 from refcomp.ir.graph import Graph
 from refcomp.runtime.compiled import compile, trace
 from refcomp.runtime.devices import DeviceArray, synchronize, to_device, to_numpy
+from refcomp.runtime.transforms import (
+    checkpoint,
+    grad,
+    jvp,
+    on_grad,
+    stop_gradient,
+    value_and_grad,
+    vjp,
+    vmap,
+)
 from refcomp.trees import register_pytree
 
 __version__ = "0.1.0"
@@ -19,6 +29,14 @@ __all__ = [
     "cond",
     "fori_loop",
     "scan",
+    "checkpoint",
+    "grad",
+    "jvp",
+    "on_grad",
+    "stop_gradient",
+    "value_and_grad",
+    "vjp",
+    "vmap",
     "while_loop",
     "register_pytree",
     "synchronize",

@@ -19,12 +19,14 @@ from refcomp.capture.objects import (
     Instance,
     Method,
     Super,
+    Transformation,
     Transparent,
     Unusable,
     refuse_if_ours,
     writes_outside,
 )
 from refcomp.capture.outside import is_fixed
+from refcomp.capture.pullbacks import TracedPullback
 from refcomp.capture.sources import Source
 from refcomp.errors import RefcompError
 from refcomp.numpy_api import operators
@@ -52,6 +54,8 @@ def get_attribute(tracer: Tracer, owner: Any, name: str) -> Any:
             return _of_instance(tracer, owner, name)
         case Super():
             return class_member(tracer, owner._instance, name, after=owner._after)
+        case TracedPullback() if name == "saved_bytes":
+            return owner.saved_bytes
         case Unusable():
             raise owner._not_an_array()
         case enum.Enum():
@@ -71,7 +75,7 @@ def _wrapped(tracer: Tracer, value: Any) -> Any:
 
 
 def _is_python(attribute: Any) -> bool:
-    kinds = (types.FunctionType, property, classmethod, staticmethod, Transparent)
+    kinds = (types.FunctionType, property, classmethod, staticmethod, Transparent, Transformation)
     return isinstance(attribute, kinds) and getattr(attribute, "__module__", "") != "collections"
 
 
@@ -125,7 +129,9 @@ def class_member(tracer: Tracer, instance: Any, name: str, after: type | None = 
         return Method(function, tracer.handle(cls)) if isinstance(found, classmethod) else function
     if not hasattr(type(found), "__get__"):
         return tracer.outside.lift(found, source)
-    if not (isinstance(found, types.FunctionType | Transparent) or is_fixed(found)):
+    if not (
+        isinstance(found, types.FunctionType | Transparent | Transformation) or is_fixed(found)
+    ):
         raise _unsupported_descriptor(cls, name, found)
     return Method(tracer.outside.lift(found, source), instance)
 
@@ -162,7 +168,9 @@ def _of_instance(tracer: Tracer, instance: Instance, name: str) -> Any:
         return tracer.containers.method(instance, found.__name__)
     elif found is not MISSING:
         has_python_getter = isinstance(lookup(type(found), "__get__"), types.FunctionType)
-        if has_python_getter and not isinstance(found, Transparent | enum.property):
+        if has_python_getter and not isinstance(
+            found, Transparent | Transformation | enum.property
+        ):
             raise _unsupported_descriptor(cls, name, found)
         return _read(tracer, real, instance._source, name)
     if found is MISSING and lookup(cls, "__getattr__") is not MISSING:

@@ -13,6 +13,7 @@ import numpy as np
 from refcomp.capture.intrinsics import floating_point_errors, ignores_float_errors
 from refcomp.capture.outside import Input
 from refcomp.capture.overlap import SharingTest, spanning
+from refcomp.capture.pullbacks import Pullback
 from refcomp.capture.results import Results
 from refcomp.capture.sources import ARGS, KWARGS, Guard, Source, listed
 from refcomp.capture.strategy import Retrace, Strategy
@@ -39,6 +40,12 @@ class Capture:
     result: Any  # a source built on `results.OUTPUTS`, or a constant
     seen: dict[str, int]  # the sizes and ints that it read, for the history
     notes: tuple[str, ...]  # why sizes were specialised or loops unrolled, if they had to be
+    partitions: tuple[str, ...]  # for each gradient, what is saved and what is computed again
+
+
+def call_first(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Compiled, this serves each function that it is passed, and errors name that one's lines."""
+    return function(*args, **kwargs)
 
 
 def definition_line(function: Any) -> Location:
@@ -47,6 +54,8 @@ def definition_line(function: Any) -> Location:
         function = (
             function.func if isinstance(function, functools.partial) else function.__wrapped__
         )
+    if isinstance(function, Pullback):
+        return function.program.graph.location
     for candidate in (function, inspect.getattr_static(type(function), "__call__", None)):
         if code := getattr(candidate, "__code__", None):
             return Location(code.co_filename, code.co_firstlineno, code.co_name)
@@ -57,7 +66,10 @@ def capture(
     function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], strategy: Strategy
 ) -> Capture:
     """What cannot be traced with symbols is traced with numbers, and then with loops unrolled."""
-    location, refusals = definition_line(function), list[RefcompError]()
+    location, refusals = (
+        definition_line(args[0] if function is call_first else function),
+        list[RefcompError](),
+    )
     for _ in range(_MAX_TRACES):
         tracer = Tracer(location, strategy)
         try:
@@ -117,14 +129,17 @@ def _run(tracer: Tracer, function: Any, args: tuple[Any, ...], kwargs: dict[str,
     outside = tracer.outside
     outside.guard(f"len({{}}) == {len(args)}", ARGS)
     outside.guard(*(("list({}) == {}", KWARGS, list(kwargs)) if kwargs else ("not {}", KWARGS)))
-    names = _positional_names(function, len(args))
+    is_passed = function is call_first
+    names = _positional_names(args[0] if is_passed else function, len(args) - is_passed)
+    names = [tracer.line.function] * is_passed + names
     positional = [
         outside.lift(value, Source(f"{{}}[{k}]", (ARGS,), name))
         for k, (name, value) in enumerate(zip(names, args))
     ]
     keywords = {k: outside.lift(x, Source("{}[{}]", (KWARGS, k), k)) for k, x in kwargs.items()}
     outside.guards = dict(sorted(outside.guards.items(), key=lambda pair: pair[1].stage))
-    callee = outside.lift(function, Source("{}", (function,), tracer.line.function))
+    own = Source("{}", (function,), tracer.line.function)
+    callee = positional.pop(0) if is_passed else outside.lift(function, own)
     try:
         return tracer.call(callee, tuple(positional), keywords)
     except (RefcompError, RecursionError):
@@ -187,6 +202,7 @@ def _finish(tracer: Tracer, location: Location, returned: Any) -> Capture:
         result,
         outside.symbols.seen,
         tuple(tracer.strategy.notes),
+        tuple(tracer.partitions),
     )
 
 

@@ -30,8 +30,8 @@ from refcomp.errors import RefcompError
 from refcomp.ir import ops
 from refcomp.ir.graph import Value
 from refcomp.ir.layout import Layout
+from refcomp.ir.terms import retyped
 from refcomp.ir.types import INT64, Kind, Type
-from refcomp.numpy_api.broadcasting import retyped
 from refcomp.numpy_api.traced import Storage, Traced, integer, may_be_same
 from refcomp.shapes.affine import Affine, Size
 

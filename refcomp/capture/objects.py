@@ -48,6 +48,14 @@ class Transparent:
     __wrapped__: Any
 
 
+class Transformation:
+    """`rc.grad(fn)` or the like. Inside a trace, calling it calls `rule(tracer, fn, settings, ...)`."""
+
+    __wrapped__: Any
+    rule: str
+    settings: tuple[Any, ...]
+
+
 class StandIn(Foreign):
     __slots__ = ("_tracer",)
     _tracer: Tracer

@@ -13,7 +13,15 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from refcomp.capture.containers import is_namedtuple
-from refcomp.capture.objects import Function, Instance, Method, Transparent, Unusable
+from refcomp.capture.objects import (
+    Function,
+    Instance,
+    Method,
+    Transformation,
+    Transparent,
+    Unusable,
+)
+from refcomp.capture.pullbacks import Pullback, TracedPullback
 from refcomp.capture.sources import Guard, Source, Stage, listed
 from refcomp.capture.symbols import Symbols
 from refcomp.errors import RefcompError
@@ -277,6 +285,13 @@ class Outside:
             return Unusable(f"{source} has dtype {value.dtype}, which is not supported.", _CONVERT)
         if isinstance(value, types.FunctionType):
             return Function(self.tracer, value, source)
+        if isinstance(value, Pullback):
+            self.guard("{}.program is {}", source, value.program)
+            sizes, saved = (list(self.read(value, source, name)) for name in ("sizes", "saved"))
+            return TracedPullback(self.tracer, value.program, sizes, saved)
+        if isinstance(value, Transformation):
+            parts = (self.read(value, source, name) for name in ("rule", "__wrapped__", "settings"))
+            return self.tracer.transformed(*parts)
         if isinstance(value, Transparent):
             return Method(self.read(value, source, "__wrapped__"))
         owner = value.__self__ if type(value) is types.BuiltinMethodType else None

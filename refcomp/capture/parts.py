@@ -4,10 +4,14 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from refcomp import trees
 from refcomp.capture.containers import MAPPINGS, is_namedtuple
-from refcomp.capture.objects import Instance
+from refcomp.capture.objects import Function, Instance, Method, StandIn
+from refcomp.errors import RefcompError
 
 if TYPE_CHECKING:
     from refcomp.capture.tracer import Tracer
@@ -54,3 +58,77 @@ def in_order_of(tracer: Tracer, x: Any, like: Any) -> Any:
     ordered = {key: in_order_of(tracer, children[key], child) for key, child in model.items()}
     is_same = all(j == k and ordered[k] is children[k] for j, k in zip(children, ordered))
     return x if is_same else rebuilt(tracer, cls, ordered)
+
+
+Rebuild = Callable[[list[Any]], Any]
+
+
+@dataclass(frozen=True)
+class Outline:
+    """The structure of a tree, without anything of the trace in it."""
+
+    cls: type | None  # None for a leaf
+    children: dict[Any, Any]
+    other: Any = None  # a leaf's number, or what a registered class keeps besides its children
+
+
+def _opened(tracer: Tracer, tree: Any) -> tuple[type, dict[Any, Any], Any] | None:
+    cls = tracer.type_of(tree)
+    if functions := trees.registered(cls):
+        children, static = tracer.call(_lifted(tracer, functions[0]), (tree,), {})
+        return cls, dict(enumerate(children)), static
+    if tree is None:
+        return cls, {}, None
+    is_tree = issubclass(cls, tuple | list | dict) or dataclasses.is_dataclass(cls)
+    return (*found, None) if is_tree and (found := children_of(tracer, tree)) else None
+
+
+def _closed(tracer: Tracer, cls: type, children: dict[Any, Any], static: Any) -> Any:
+    if functions := trees.registered(cls):
+        return tracer.call(_lifted(tracer, functions[1]), (static, list(children.values())), {})
+    return None if cls is type(None) else rebuilt(tracer, cls, children)
+
+
+def _lifted(tracer: Tracer, function: Any) -> Any:
+    return tracer.outside.lift(function, tracer.outside.source("{}", function))
+
+
+def outline(tracer: Tracer, tree: Any, number: Callable[[Any], Any]) -> Outline:
+    if (found := _opened(tracer, tree)) is None:
+        return Outline(None, {}, number(tree))
+    return Outline(found[0], {k: outline(tracer, x, number) for k, x in found[1].items()}, found[2])
+
+
+def from_outline(tracer: Tracer, shape: Outline, leaves: Iterator[Any]) -> Any:
+    if shape.cls is None:
+        return next(leaves)
+    children = {key: from_outline(tracer, child, leaves) for key, child in shape.children.items()}
+    return _closed(tracer, shape.cls, children, shape.other)
+
+
+def in_outline_order(
+    tracer: Tracer, tree: Any, shape: Outline, what: str, whose: str
+) -> list[tuple[Any, Any]]:
+    """Each leaf of a tree of that structure, with the outline's number for it."""
+    if shape.cls is None:
+        return [(tree, shape.other)]
+    if (found := _opened(tracer, tree)) is None or found[1].keys() != shape.children.keys():
+        raise RefcompError(
+            f"{what} must have the structure of {whose}.", "Give a value for each array in that."
+        )
+    pairs = ((found[1][key], child) for key, child in shape.children.items())
+    return [leaf for pair in pairs for leaf in in_outline_order(tracer, *pair, what, whose)]
+
+
+def flatten(tracer: Tracer, tree: Any) -> tuple[list[Any], Rebuild]:
+    """The leaves other than None, and what makes the same tree of others."""
+    leaves: list[Any] = []
+    shape = outline(tracer, tree, leaves.append)
+    return leaves, lambda given: from_outline(tracer, shape, iter(given))
+
+
+def name_of(function: Any) -> str:
+    while isinstance(function, Method):
+        function = function.__func__ if len(function._first) < 3 else function._first[1]
+    real = function._real if isinstance(function, Function) else function
+    return "function" if isinstance(real, StandIn) else getattr(real, "__name__", "function")

@@ -16,6 +16,7 @@ import numpy as np
 from refcomp.capture.chosen import Chosen
 from refcomp.capture.objects import Handle, Instance
 from refcomp.capture.outside import InputStorage, ScalarInput
+from refcomp.capture.pullbacks import TracedPullback
 from refcomp.capture.sources import Source, listed
 from refcomp.capture.tracer import Tracer
 from refcomp.errors import RefcompError
@@ -56,6 +57,11 @@ class Results:
             return self._integer(x.as_size())
         if isinstance(x, Traced):
             return self._array(x)
+        if isinstance(x, TracedPullback):
+            return listed(
+                "{}({}, *)",
+                [x.program.pullback, *map(self.build, [tuple(x.sizes), *x.to_return()])],
+            )
         if isinstance(x, Handle):
             return x._target
         if cls in (tuple, list):

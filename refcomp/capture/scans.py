@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from numpy.lib.array_utils import normalize_axis_index
 
-from refcomp import control_flow, trees
+from refcomp import control_flow
 from refcomp.capture.branches import VALUE, trace_block
 from refcomp.capture.forms import Clash
 from refcomp.capture.higher_order import Carry
-from refcomp.capture.parts import children_of, in_order_of, rebuilt
+from refcomp.capture.parts import Rebuild, flatten, in_order_of
 from refcomp.capture.state import State
 from refcomp.capture.widening import Widening
 from refcomp.errors import RefcompError
@@ -21,9 +20,9 @@ from refcomp.ir.graph import Builder, Graph, Value, subgraph
 from refcomp.ir.layout import Layout
 from refcomp.ir.ops.elementwise import broadcast
 from refcomp.ir.steps import Broadcast, Reshape, Slice
-from refcomp.ir.terms import Term
+from refcomp.ir.terms import Term, retyped
 from refcomp.ir.types import Kind, Type
-from refcomp.numpy_api.broadcasting import are_equal, retyped
+from refcomp.numpy_api.broadcasting import are_equal
 from refcomp.numpy_api.recorder import Region
 from refcomp.numpy_api.traced import Disagreement, Storage, Traced, as_array, concrete, new, operand
 from refcomp.numpy_api.views import resized
@@ -32,31 +31,6 @@ from refcomp.shapes.affine import Shape, Size
 
 if TYPE_CHECKING:
     from refcomp.capture.tracer import Tracer
-
-Rebuild = Callable[[list[Any]], Any]
-
-
-def flatten(tracer: Tracer, tree: Any) -> tuple[list[Any], Rebuild]:
-    """The leaves other than None, and what makes the same tree of others."""
-    if tree is None:
-        return [], lambda _: None
-    cls = tracer.type_of(tree)
-    if functions := trees.registered(cls):
-        take, make = (tracer.outside.lift(f, tracer.outside.source("{}", f)) for f in functions)
-        children, static = tracer.call(take, (tree,), {})
-        leaves, inner = flatten(tracer, list(children))
-        return leaves, lambda given: tracer.call(make, (static, inner(given)), {})
-    is_tree = issubclass(cls, tuple | list | dict) or dataclasses.is_dataclass(cls)
-    if not (found := is_tree and children_of(tracer, tree)):
-        return [tree], lambda given: given[0]
-    parts = {key: flatten(tracer, child) for key, child in found[1].items()}
-
-    def rebuild(given: list[Any]) -> Any:
-        rest = iter(given)
-        children = {key: make([next(rest) for _ in own]) for key, (own, make) in parts.items()}
-        return rebuilt(tracer, cls, children)
-
-    return [leaf for own, _ in parts.values() for leaf in own], rebuild
 
 
 def _scanned(tracer: Tracer, xs: Any, axis: int, name: str) -> tuple[list[Traced], Rebuild, Size]:

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 
 from refcomp.errors import RefcompError
 from refcomp.shapes.affine import Size
+from refcomp.transforms.solvers import Budget
 
 
 class Retrace(BaseException):
@@ -34,6 +35,7 @@ class Strategy:
     history: History
     dynamic: bool | None = None  # as the option of `compile`
     takes_variables: bool = True  # whether the emitter does
+    budget: Budget = field(default_factory=Budget)
     # What guards showed of a size: it follows from earlier sizes, or is a multiple of a number.
     derived: dict[str, Size] = field(default_factory=dict)
     multiples: dict[str, int] = field(default_factory=dict)

@@ -35,7 +35,7 @@ from refcomp.errors import Location, RefcompError
 from refcomp.ir.types import Kind
 from refcomp.numpy_api.messages import record_raise
 from refcomp.numpy_api.python_scalars import negation, truth
-from refcomp.numpy_api.recorder import Recorder, TooLong
+from refcomp.numpy_api.recorder import Recorder, Region, TooLong
 from refcomp.numpy_api.traced import HostScalar, Traced
 
 MAX_DEPTH = 50  # each level takes a dozen of Python's 1,000 frames
@@ -58,6 +58,8 @@ class Tracer:
         self.assigned: dict[Slot, Location] = {}  # where each variable got its value
         self.held: list[Any] = []  # the scopes of the calls in progress, and the like
         self.is_returning = False  # the side of a branch that has just been traced
+        self.differentiating: list[Region] = []  # the functions that are, outermost first
+        self.partitions: list[str] = []
         self.loops_met: list[ast.AST] = []
         self.has_optional_loops = False  # that stayed loops, and could have been unrolled
         self._root_file = location.file
@@ -73,6 +75,11 @@ class Tracer:
         if id(target) not in self._handles:
             self._handles[id(target)] = Handle(self, _target=target)
         return self._handles[id(target)]
+
+    def transformed(self, rule: str, function: Any, settings: Any) -> Method:
+        from refcomp.capture.transforming import RULES  # which most programs need not load
+
+        return Method(RULES[rule], self, function, settings)
 
     def type_of(self, x: Any) -> type:
         """`type(x)` in the plain function."""

@@ -99,3 +99,8 @@ class Term:
         sizes = iter(self.shape)
         rank = len(self.shape) + len(axes)
         return self.reshape([1 if axis in axes else next(sizes) for axis in range(rank)])
+
+
+def retyped(term: Term, shape: Sequence[Size]) -> Term:
+    """The term with sizes that are known to equal its own."""
+    return term.view(Slice(tuple(shape), (0,) * len(shape), (1,) * len(shape)))

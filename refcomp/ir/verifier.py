@@ -60,3 +60,9 @@ def _problem(node: Node, defined: set[Value], graph: Graph, functional: bool) ->
     if expected != [(result.dtype, result.shape) for result in node.results]:
         return f"should give {inferred}"
     return None
+
+
+def verify_block(graph: Graph) -> None:
+    """The same for a functional graph that is to be inlined where its free variables are defined."""
+    if problem := _graph_problem(graph, {None, *graph.free_variables}, functional=True):
+        raise InvalidGraph(f"{problem}\n{graph}")

@@ -8,12 +8,10 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Sequence
 from typing import Any
 
 from refcomp.errors import RefcompError
-from refcomp.ir.steps import Slice
-from refcomp.ir.terms import Term
+from refcomp.ir.terms import Term, retyped
 from refcomp.numpy_api.recorder import Recorder
 from refcomp.shapes.affine import Shape, Size, hint, is_backed, terms
 from refcomp.shapes.environment import Relation
@@ -37,11 +35,6 @@ def are_equal(recorder: Recorder, a: Shape, b: Shape, error: type[Exception], wh
     for each in relations:
         recorder.require([each], error, what + ": sizes {} and {} differ", each.left, each.right)
     return True
-
-
-def retyped(term: Term, shape: Sequence[Size]) -> Term:
-    """The term with sizes that are known to equal its own."""
-    return term.view(Slice(tuple(shape), (0,) * len(shape), (1,) * len(shape)))
 
 
 def broadcast_shapes(recorder: Recorder, *shapes: Shape) -> Shape:

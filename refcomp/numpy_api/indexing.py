@@ -11,9 +11,9 @@ from numpy.lib.array_utils import normalize_axis_index
 from refcomp.errors import RefcompError
 from refcomp.ir import ops
 from refcomp.ir.ops.reductions import COMBINERS
-from refcomp.ir.terms import Term
+from refcomp.ir.terms import Term, retyped
 from refcomp.ir.types import BOOL, INT64, Kind, is_float
-from refcomp.numpy_api.broadcasting import assignable, retyped
+from refcomp.numpy_api.broadcasting import assignable
 from refcomp.numpy_api.dispatch import on_host
 from refcomp.numpy_api.keys import (
     ALL,

@@ -12,7 +12,8 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from refcomp.ir import ops
 from refcomp.ir.steps import Slice
-from refcomp.numpy_api.broadcasting import are_equal, retyped
+from refcomp.ir.terms import retyped
+from refcomp.numpy_api.broadcasting import are_equal
 from refcomp.numpy_api.recorder import Recorder
 from refcomp.numpy_api.traced import (
     Traced,

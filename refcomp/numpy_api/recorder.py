@@ -7,7 +7,7 @@ import functools
 import itertools
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -41,6 +41,7 @@ class Region:
     """The function's body, or that of a branch or a loop."""
 
     is_loop: bool = False
+    is_inlined: bool = False  # a function that is transformed
     nodes: list[Node] = field(default_factory=list)
     defined: set[Value | Variable | None] = field(default_factory=set)
     facts: Facts = field(default_factory=Facts)
@@ -70,6 +71,7 @@ class Recorder(Builder):
         self.regions = [Region(nodes=self.nodes)]
         self.ended: set[Value | Variable | None] = set()  # defined by a region that is over
         self.count = 0  # of the nodes so far, in all regions
+        self.storages: dict[Value, Any] = {}  # the tracer's record of each array's memory
         self.writes = 0
         self.written: set[Value] = set()
         self.stale: set[Value] = set()  # copies of memory that has since been written
@@ -79,6 +81,7 @@ class Recorder(Builder):
         self.from_data: set[Variable] = set()
         self.deferred: list[Any] | None = None  # see `messages`
         self._roots: dict[Value, Value] = {}  # for each view, the value that owns the memory
+        self._views: dict[Value, Node] = {}
         self._claimed: dict[Value, Layout] = {}  # the values that own memory
         # For each value that no input affects, the nodes that made and wrote it, numbered.
         self._history: dict[Value, list[tuple[int, Node]]] = {}
@@ -100,6 +103,7 @@ class Recorder(Builder):
             self._history[result] = [(next(self._serials), node)]
         if isinstance(op, ops.View):
             self._roots[result] = self.root(operands[0])
+            self._views[result] = node
         return result
 
     def add_effect(self, op: Op, *operands: Value) -> None:
@@ -128,7 +132,8 @@ class Recorder(Builder):
     @contextlib.contextmanager
     def inside(self, region: Region) -> Iterator[None]:
         """Record into the region, which may have been entered before."""
-        self.require_dynamic()
+        if not region.is_inlined:
+            self.require_dynamic()
         self.regions.append(region)
         self.nodes = region.nodes
         try:
@@ -168,6 +173,38 @@ class Recorder(Builder):
         self.ended |= region.defined
         return subgraph(name, inputs, region.nodes, outputs, self.location)
 
+    def close_over_bases(
+        self, region: Region, name: str, inputs: list[Value], outputs: list[Value]
+    ) -> Graph:
+        """Like `close`. The graph also takes the memory that it uses, and takes its views itself."""
+        views: dict[Value, Node] = {}
+        bases = []
+        for value in region.taken(outputs):
+            chain = []
+            while value in self._views:
+                chain.append(self._views[value])
+                value = chain[-1].operands[0]
+            views.update({node.result: node for node in reversed(chain)})
+            bases.append(value)
+        graph = self.close(region, name, [*inputs, *dict.fromkeys(bases)], outputs)
+        return replace(graph, nodes=(*views.values(), *graph.nodes))
+
+    def add_nodes(self, nodes: Sequence[Node]) -> None:
+        """Nodes that were built elsewhere, on the values in scope."""
+        for node in nodes:
+            self.nodes.append(node)
+            self._admit(node)
+            if isinstance(node.op, ops.View):
+                self._roots[node.result], self._views[node.result] = (
+                    self.root(node.operands[0]),
+                    node,
+                )
+
+    def note_write(self, root: Value) -> None:
+        self.written.add(root)
+        self._spoiled.add(root)
+        self.writes += 1
+
     def add_branch(
         self,
         condition: Term,
@@ -187,7 +224,7 @@ class Recorder(Builder):
         for region in reversed(self.regions):
             if key in region.memo:
                 return region.memo[key]
-            if per_turn and region.is_loop:
+            if region.is_inlined or (per_turn and region.is_loop):
                 break
         return self.regions[-1].memo.setdefault(key, make())
 

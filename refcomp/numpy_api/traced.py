@@ -14,9 +14,9 @@ from refcomp.ir import ops
 from refcomp.ir.graph import Value
 from refcomp.ir.layout import Layout
 from refcomp.ir.steps import Broadcast, Step, Steps, extend, view_layout
-from refcomp.ir.terms import Term
+from refcomp.ir.terms import Term, retyped
 from refcomp.ir.types import BOOL, FLOAT64, INT64, Array, DType, Kind, is_float, is_supported
-from refcomp.numpy_api.broadcasting import are_equal, retyped
+from refcomp.numpy_api.broadcasting import are_equal
 from refcomp.numpy_api.recorder import Recorder
 from refcomp.shapes.affine import GREATEST, Shape, Size, is_backed, variables
 from refcomp.shapes.environment import Relation
@@ -96,7 +96,7 @@ class Traced:
         self.dtype, self.kind = self._value.dtype, storage.root.type.kind
         layout = view_layout(storage.layout, steps)
         assert layout is not None
-        self.layout = layout
+        self.layout, recorder.storages[storage.root] = layout, storage
 
     @property
     def term(self) -> Term:

@@ -23,7 +23,7 @@ def fold_constants(graph: Graph) -> Graph:
     def rule(builder: Builder, node: Node) -> Value | None:
         if isinstance(node.op, ops.Constant):
             known[node.result] = node.op.array
-        if node.op.has_effect or isinstance(node.op, ops.Control | ops.Bind):
+        if node.op.has_effect or isinstance(node.op, ops.Control | ops.Bind | ops.Hook):
             return None
         if not node.operands or not all(x in known for x in node.operands):
             return None

@@ -45,15 +45,7 @@ def functionalize(graph: Graph, shared: Sequence[SharedMemory] = ()) -> Graph:
     kept += [(group.base, Layout.dense(group.base.shape)) for group in shared]
     inputs = tuple(value for value, _ in kept)
 
-    views: dict[Value, tuple[Value, Steps]] = dict(members)
-    for node in all_nodes(graph.nodes):
-        if isinstance(node.op, ops.View):
-            base, steps = views.get(node.operands[0], (node.operands[0], ()))
-            views[node.result] = (base, extend(base.shape, steps, node.op.steps))
-    scalars = {n.result: n for n in all_nodes(graph.nodes) if not n.operands and _is_scalar(n)}
-    memory = _Memory(_Program(set(inputs), views, scalars), graph)
-    memory.own.update(inputs)
-    memory.run()
+    memory = _run(graph, inputs, set(inputs), dict(members))
     memory.commit()
     outputs = tuple(map(memory.read, graph.outputs))
     layouts = tuple(layout for _, layout in kept)
@@ -64,6 +56,40 @@ def functionalize(graph: Graph, shared: Sequence[SharedMemory] = ()) -> Graph:
         outputs=outputs,
         input_layouts=layouts,
     )
+
+
+def functionalize_block(graph: Graph) -> Graph:
+    """The same for a graph whose inputs are not the caller's. To keep a write, give out its base."""
+    memory = _run(graph, graph.inputs, set(), {})
+    outputs = tuple(map(memory.read, graph.outputs))
+    return replace(graph, nodes=tuple(memory.builder.nodes), outputs=outputs)
+
+
+def _run(
+    graph: Graph,
+    inputs: Sequence[Value],
+    committed: set[Value],
+    views: dict[Value, tuple[Value, Steps]],
+) -> _Memory:
+    for node in all_nodes(graph.nodes):
+        if isinstance(node.op, ops.View):
+            base, steps = views.get(node.operands[0], (node.operands[0], ()))
+            views[node.result] = (base, extend(base.shape, steps, node.op.steps))
+        elif isinstance(node.op, ops.Control):  # a subgraph's input stands for its operand
+            carries = node.op.carries if isinstance(node.op, ops.Loop) else 0
+            pairs = (
+                pair
+                for g in node.op.subgraphs
+                for pair in node.op.passed(node.operands, g)[carries:]
+            )
+            views.update(
+                {to: views.get(given, (given, ())) for given, to in pairs if to is not given}
+            )
+    scalars = {n.result: n for n in all_nodes(graph.nodes) if not n.operands and _is_scalar(n)}
+    memory = _Memory(_Program(committed, views, scalars), graph)
+    memory.own.update(inputs)
+    memory.run()
+    return memory
 
 
 def _is_scalar(node: Node) -> bool:
@@ -176,7 +202,7 @@ class _Memory:
 
     def control(self, node: Node, op: ops.Control) -> None:
         written, is_loop = self.program.written_outside(node), isinstance(op, ops.Loop)
-        count = op.carries if isinstance(op, ops.Loop) else 1
+        count = op.own_operands
         first = [self.read(operand) for operand in node.operands[:count]]
         if not self.outer and any(
             isinstance(n.op, ops.Check | ops.Raise) for n in all_nodes([node])

@@ -13,19 +13,20 @@ from refcomp.passes.dead_code import remove_dead_nodes
 from refcomp.passes.masked_reductions import reduce_under_masks
 
 
-def simplify(graph: Graph) -> Graph:
-    return _simplified(remove_dead_nodes(graph))
+def simplify(graph: Graph, speculates: bool = True) -> Graph:
+    """`speculates` allows computing what the program would not. That can make a gradient NaN."""
+    return _simplified(remove_dead_nodes(graph), speculates)
 
 
-def _simplified(graph: Graph) -> Graph:
-    graph = map_subgraphs(graph, _simplified)
+def _simplified(graph: Graph, speculates: bool) -> Graph:
+    graph = map_subgraphs(graph, lambda inner: _simplified(inner, speculates))
     for stage in (
-        select_instead_of_branching,
+        *[select_instead_of_branching] * speculates,
         fold_constants,
         remove_idle_copies,
         join_views,
         merge_equal_nodes,
-        reduce_under_masks,
+        *[reduce_under_masks] * speculates,
         remove_dead_nodes,
     ):
         graph = stage(graph)

@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 from typing import Any, Generic, ParamSpec, TypeVar, overload
 
 from refcomp.capture.capture import Capture, capture, definition_line
-from refcomp.capture.objects import Transparent
+from refcomp.capture.objects import Transformation, Transparent
 from refcomp.capture.sources import Guard
 from refcomp.capture.strategy import History, Strategy
 from refcomp.emitter import Options, find_emitter
@@ -24,6 +24,7 @@ from refcomp.ir.graph import Graph
 from refcomp.runtime.entry import MISS, Entry, build_entry, failed_guard
 from refcomp.runtime.explain import Explanation
 from refcomp.runtime.pipeline import functional_stages, lower
+from refcomp.transforms.solvers import Budget, Solver
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -41,15 +42,23 @@ class Stats:
 
 class Compiled(Transparent, Generic[P, R]):
     def __init__(
-        self, function: Callable[P, R], backend: str, options: Options, dynamic: bool | None = None
+        self,
+        function: Callable[P, R],
+        backend: str,
+        options: Options,
+        dynamic: bool | None = None,
+        budget: Budget | None = None,
+        is_implicit: bool = False,
     ) -> None:
         functools.update_wrapper(self, function, updated=())
         self.stats = Stats()
         self._backend, self._options, self._dynamic = backend, options, dynamic
         self._entries: tuple[Entry, ...] = ()  # replaced, never changed, so calls need no lock
         self._guards: dict[Entry, tuple[Guard, ...]] = {}
-        self._history = History()
-        if os.environ.get("REFCOMP_DISABLE") == "1":
+        self._budget, self._history = budget or Budget(), History()
+        self.derived: dict[Any, Compiled[..., Any]] = {}  # its transforms, by their settings
+        # A transform has no plain form.
+        if os.environ.get("REFCOMP_DISABLE") == "1" and not is_implicit:
             self._entries = (lambda args, kwargs: function(*args, **kwargs),)
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
@@ -84,7 +93,10 @@ class Compiled(Transparent, Generic[P, R]):
             find_emitter(self._backend), "DYNAMIC", False
         )
         strategy = Strategy(
-            self._history, self._dynamic if takes_variables else False, takes_variables
+            self._history,
+            self._dynamic if takes_variables else False,
+            takes_variables,
+            self._budget,
         )
         return capture(self.__wrapped__, args, kwargs, strategy)
 
@@ -135,8 +147,15 @@ class Compiled(Transparent, Generic[P, R]):
             captured.notes,
         )
 
+    def like(self, function: Callable[..., Any], is_dynamic: bool = False) -> Compiled[..., Any]:
+        """Another function with the same options, whose compilations count as this one's."""
+        dynamic = is_dynamic or self._dynamic
+        other = Compiled(function, self._backend, self._options, dynamic, self._budget, True)
+        other.stats = self.stats
+        return other
+
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
-        is_function = isinstance(self.__wrapped__, types.FunctionType | Compiled)
+        is_function = isinstance(self.__wrapped__, types.FunctionType | Compiled | Transformation)
         return BoundCompiled(self, instance) if instance is not None and is_function else self
 
     def __reduce__(self) -> Any:
@@ -146,7 +165,13 @@ class Compiled(Transparent, Generic[P, R]):
             found = getattr(found, part, None)
         if found is self:
             return self.__qualname__
-        return Compiled, (self.__wrapped__, self._backend, self._options, self._dynamic)
+        return Compiled, (
+            self.__wrapped__,
+            self._backend,
+            self._options,
+            self._dynamic,
+            self._budget,
+        )
 
     def __repr__(self) -> str:
         return f"<compiled {self.__wrapped__!r}>"
@@ -228,6 +253,8 @@ def compile(
     backend: str = "auto",
     dynamic: bool | None = None,
     allow_tf32: bool = False,
+    activation_memory_budget: float = 1.0,
+    activation_memory_budget_solver: str | Solver = "dp",
     **others: Any,
 ) -> Any:
     """Compile a NumPy function. Use it bare, `@rc.compile`, or with options.
@@ -237,6 +264,8 @@ def compile(
     dynamic: None specialises on the first sizes, and makes one symbolic once it changes. True makes
         the sizes and ints of the arguments symbolic at once. False always specialises on sizes.
     allow_tf32: float32 products on the GPU may use TF32.
+    activation_memory_budget: the share of the fastest partition's bytes that a gradient may save.
+    activation_memory_budget_solver: "greedy", "dp", "ilp", or `solver(candidates, budget_bytes)`.
     """
     _require_supported(others)
     if dynamic not in (None, True, False):
@@ -244,24 +273,20 @@ def compile(
     dynamic = None if dynamic is None else bool(dynamic)
     if backend != "auto":
         find_emitter(backend)
-    again = functools.partial(compile, backend=backend, dynamic=dynamic, allow_tf32=allow_tf32)
-    if fn is None:
-        return again
-    if isinstance(fn, staticmethod | classmethod):
-        return type(fn)(again(fn.__func__))
-    if not callable(fn):
-        raise TypeError(f"rc.compile needs a function, not a {type(fn).__name__}")
-    return Compiled(fn, backend, Options(allow_tf32), dynamic)
+    budget = Budget(activation_memory_budget, activation_memory_budget_solver)
+
+    def again(fn: Any) -> Any:
+        if isinstance(fn, staticmethod | classmethod):
+            return type(fn)(again(fn.__func__))
+        if not callable(fn):
+            raise TypeError(f"rc.compile needs a function, not a {type(fn).__name__}")
+        return Compiled(fn, backend, Options(allow_tf32), dynamic, budget)
+
+    return again if fn is None else again(fn)
 
 
 # Options of which only the default is built.
-_DEFAULTS = {
-    "freeze": False,
-    "cuda_graphs": None,
-    "autotune": False,
-    "activation_memory_budget": 1.0,
-    "activation_memory_budget_solver": "dp",
-}
+_DEFAULTS = {"freeze": False, "cuda_graphs": None, "autotune": False}
 
 
 def _require_supported(options: dict[str, Any]) -> None:

@@ -10,6 +10,7 @@ from refcomp.errors import RefcompError
 from refcomp.ir.graph import Graph
 from refcomp.ir.verifier import verify
 from refcomp.passes.functionalize import functionalize
+from refcomp.passes.markers import remove_markers
 from refcomp.passes.simplify import simplify
 
 
@@ -23,7 +24,7 @@ class Lowered:
 def functional_stages(captured: Capture) -> dict[str, Graph]:
     verify(captured.graph, functional=False)
     verify(functional := functionalize(captured.graph, captured.shared))
-    verify(simplified := simplify(functional))
+    verify(simplified := simplify(remove_markers(functional)))
     return {"captured": captured.graph, "functional": functional, "simplified": simplified}
 
 
@@ -39,5 +40,6 @@ def lower(captured: Capture, backend: str, options: Options) -> Lowered:
             f"The {backend} back end cannot take arrays that are on {min(foreign)}.",
             "Use backend='auto', or move them with rc.to_numpy.",
         )
+    reports = {"partition": "\n\n".join(captured.partitions)} if captured.partitions else {}
     module = emitter.emit(graph, options)
-    return Lowered(graph, module, {**stages, **module.stages})
+    return Lowered(graph, module, {**reports, **stages, **module.stages})

@@ -13,6 +13,7 @@ from typing import Any
 from refcomp.ir import ops
 from refcomp.ir.graph import Graph, Node, Value
 from refcomp.ir.layout import Layout
+from refcomp.ir.ops.control import always_goes_on
 from refcomp.ir.types import Kind
 from refcomp.schedule.loops import Buffer, Role
 from refcomp.schedule.lowering import Lowering, Shared, temporary
@@ -110,7 +111,7 @@ class BlockLowering(Lowering):
         body.run()
         for home, output in zip(homes, op.body.outputs[1:]):
             body._move(home, output)
-        goes_on = None if _always_goes_on(op.body) else body.places[op.body.outputs[0]].buffer
+        goes_on = None if always_goes_on(op.body) else body.places[op.body.outputs[0]].buffer
         if goes_on:
             goes_on.is_local = False
         carried = tuple(home.buffer for home in homes)
@@ -149,11 +150,3 @@ def _resized(place: Place, like: Value) -> Place:
     if place.layout.shape == like.shape:
         return place
     return Place(place.buffer, Layout.dense(like.shape, place.layout.order))
-
-
-def _always_goes_on(body: Graph) -> bool:
-    producers = {result: node for node in body.nodes for result in node.results}
-    node = producers.get(body.outputs[0])
-    while node and type(node.op) is ops.Copy:
-        node = producers.get(node.operands[0])
-    return node is not None and node.op == ops.Constant.of(True)

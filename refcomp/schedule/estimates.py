@@ -45,7 +45,7 @@ class Estimates:
     """Each estimate supposes that the value, and all that it reads, is fused."""
 
     def __init__(self, graph: Graph, target: Target) -> None:
-        self.required = _must_be_stored(graph)  # with the reason for each
+        self.required = must_be_stored(graph)  # with the reason for each
         self.cost: dict[Value, float] = {}  # of one element
         self.deadline: dict[Value, float] = {}  # the last position at which its memory is intact
         self.reduces: set[Value] = set()  # those with a reduction's loop in them
@@ -94,7 +94,7 @@ class Estimates:
         return cost
 
 
-def _must_be_stored(graph: Graph) -> dict[Value, str]:
+def must_be_stored(graph: Graph) -> dict[Value, str]:
     bases, reasons = base_values(graph), dict.fromkeys(graph.outputs, "it is a result")
     for node in graph.nodes:
         held: Sequence[Value] = ()
@@ -116,3 +116,14 @@ def _must_be_stored(graph: Graph) -> dict[Value, str]:
         for value in held:
             reasons.setdefault(bases.get(value, value), why)
     return reasons
+
+
+def why_never_fused(node: Node) -> str | None:
+    """For the partitioner: the reason why computing it again would take a kernel of its own."""
+    if isinstance(node.op, ops.Pointwise | ops.View | ops.Gather | ops.Hook):
+        return None
+    if isinstance(node.op, ops.Reduce) and elements(node.operands[0]) <= TINY_AXIS * elements(
+        node.result
+    ):
+        return None
+    return f"it comes from {node.op.name}, which is not fused"

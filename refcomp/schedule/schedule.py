@@ -10,6 +10,7 @@ from refcomp.ir.graph import Graph
 from refcomp.ir.layout import Layout
 from refcomp.ir.verifier import verify
 from refcomp.passes.decompose import decompose
+from refcomp.passes.markers import remove_barriers
 from refcomp.passes.product_casts import fuse_product_casts
 from refcomp.passes.simplify import simplify
 from refcomp.schedule.blocks import lower_program
@@ -39,7 +40,7 @@ def prepare(graph: Graph, target: Target) -> Graph:
     if target.product_converts:
         graph = fuse_product_casts(graph)
     graph = simplify(split_reductions(decompose(graph, target.is_library_product), target))
-    verify(graph := give_ownership(graph))
+    verify(graph := give_ownership(remove_barriers(graph)))
     return graph
 
 

@@ -92,6 +92,10 @@ class Variable(Atom):
     def sort_key(self) -> str:
         return f"~ {self.serial:012}"
 
+    def twin(self, low: Size, high: Size) -> Variable:
+        """Another one, for a copy of the graph that defines this one."""
+        return Variable(self.name, low, high, least=self.bounds[0])
+
     def __str__(self) -> str:
         return self.name
 

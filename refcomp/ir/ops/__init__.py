@@ -5,6 +5,7 @@ from refcomp.ir.ops.creation import Constant, Empty, Iota, SizeOf
 from refcomp.ir.ops.effects import Check, Commit, Raise, Write, WriteAt
 from refcomp.ir.ops.elementwise import Bitcast, Cast, Copy, Hold, Pointwise, Select, Ufunc
 from refcomp.ir.ops.indexing import Gather, Nonzero, Scatter, Update, View
+from refcomp.ir.ops.markers import Again, Checkpoint, Hook, OnGrad, RunHook, StopGradient
 from refcomp.ir.ops.matmul import Matmul
 from refcomp.ir.ops.reductions import Accumulate, ArgReduce, Reduce, SquaredDeviations
 from refcomp.ir.ops.scan import AssociativeScan
@@ -13,6 +14,12 @@ __all__ = [
     "Accumulate",
     "AssociativeScan",
     "Bind",
+    "Again",
+    "Checkpoint",
+    "Hook",
+    "OnGrad",
+    "RunHook",
+    "StopGradient",
     "Cond",
     "Control",
     "Loop",

@@ -11,7 +11,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from refcomp.ir.graph import Graph, Node, Op, Value
+from refcomp.ir.ops.creation import Constant
 from refcomp.ir.ops.effects import Commit
+from refcomp.ir.ops.elementwise import Copy
 from refcomp.ir.types import BOOL, INT64, Type
 from refcomp.shapes.affine import Affine, Size, substitute
 
@@ -34,6 +36,11 @@ class Control(Op):
     @property
     def has_effect(self) -> bool:
         return any(graph.has_effect for graph in self.subgraphs)
+
+    @property
+    def own_operands(self) -> int:
+        """How many operands come before those that are only passed on."""
+        return self.carries if isinstance(self, Loop) else int(isinstance(self, Cond))
 
     def passed(self, operands: Sequence[Value], graph: Graph) -> list[tuple[Value, Value]]:
         """Each operand that `graph` is given, with the input that it becomes."""
@@ -131,8 +138,16 @@ def values_used(node: Node) -> Sequence[Value]:
         return node.operands[1:]
     if not (isinstance(node.op, Control) and node.op.has_effect):
         return node.operands
-    used = list(node.operands[: node.op.carries if isinstance(node.op, Loop) else 1])
+    used = list(node.operands[: node.op.own_operands])
     for graph in node.op.subgraphs:
         inside = {*graph.outputs, *(x for inner in graph.nodes for x in values_used(inner))}
         used += [given for given, to in node.op.passed(node.operands, graph) if to in inside]
     return used
+
+
+def always_goes_on(body: Graph) -> bool:
+    producers = {result: node for node in body.nodes for result in node.results}
+    node = producers.get(body.outputs[0])
+    while node and type(node.op) is Copy:
+        node = producers.get(node.operands[0])
+    return node is not None and node.op == Constant.of(True)

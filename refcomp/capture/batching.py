@@ -1,0 +1,137 @@
+"""`rc.vmap` while tracing."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from refcomp.capture.isolation import formal, isolate, put_back
+from refcomp.capture.parts import children_of, flatten, name_of
+from refcomp.errors import RefcompError
+from refcomp.ir import ops
+from refcomp.ir.layout import Layout
+from refcomp.ir.terms import Term
+from refcomp.ir.types import Kind
+from refcomp.numpy_api.broadcasting import are_equal
+from refcomp.numpy_api.traced import Traced, as_array, concrete, new
+from refcomp.numpy_api.views import resized, transposed
+from refcomp.passes.simplify import simplify
+from refcomp.transforms.vmap import vmap as batched_graph
+
+if TYPE_CHECKING:
+    from refcomp.capture.tracer import Tracer
+
+
+def _axes_of_leaves(tracer: Tracer, axes: Any, tree: Any, name: str) -> list[int | None]:
+    """`axes` has the tree's structure down to where it holds an int or None for all below."""
+    if axes is None or tracer.type_of(axes) is int or isinstance(axes, Traced | np.integer):
+        return [concrete(axes)] * len(flatten(tracer, tree)[0])
+    mine, theirs = children_of(tracer, axes), children_of(tracer, tree)
+    if not (mine and theirs and mine[1].keys() == theirs[1].keys()):
+        raise RefcompError(
+            f"{name} does not have the structure of the {'arguments' if name == 'in_axes' else 'result'}.",
+            "Give an int or None, or a tuple with one such entry for each of them.",
+        )
+    return [
+        axis
+        for key, x in theirs[1].items()
+        for axis in _axes_of_leaves(tracer, mine[1][key], x, name)
+    ]
+
+
+def _require_axis(axis: int, rank: int, name: str) -> None:
+    if not -rank <= axis < rank:
+        raise RefcompError(
+            f"{name} is {axis} for an array with {rank} axes.",
+            "Use None for what has no batch axis.",
+        )
+
+
+def _with_batch_first(
+    tracer: Tracer, leaves: list[Any], axes: list[int | None]
+) -> dict[int, Traced]:
+    arrays = {k: as_array(tracer.recorder, x) for k, x in enumerate(leaves) if axes[k] is not None}
+    if not arrays:
+        raise RefcompError(
+            "rc.vmap has no argument to map over.", "Give at least one an axis in in_axes."
+        )
+    for k, x in arrays.items():
+        _require_axis(axes[k] or 0, x.ndim, "in_axes")
+        arrays[k] = transposed(x, sorted(range(x.ndim), key=((axes[k] or 0) % x.ndim).__ne__))
+    lengths, what = (
+        [x.sizes[0] for x in arrays.values()],
+        "The arguments of rc.vmap have different batch sizes",
+    )
+    if not all(
+        are_equal(tracer.recorder, (lengths[0],), (n,), RefcompError, what) for n in lengths
+    ):
+        numbers = ", ".join(str(tracer.recorder.shapes.specialise(n)) for n in lengths)
+        raise RefcompError(
+            f"{what}: {numbers}.", "Use None in in_axes for one that is shared by all examples."
+        )
+    return {k: resized(x, (lengths[0], *x.sizes[1:])) for k, x in arrays.items()}
+
+
+def vmap(tracer: Tracer, fn: Any, settings: Any, /, *args: Any, **kwargs: Any) -> Any:
+    in_axes, out_axes = settings
+    leaves, rebuild = flatten(tracer, (args, kwargs))
+    axes = _axes_of_leaves(tracer, in_axes, args, "in_axes") + _axes_of_leaves(
+        tracer, 0, kwargs, "in_axes"
+    )
+    mapped = _with_batch_first(tracer, leaves, axes)
+    formals = {
+        k: formal(
+            x, Layout(x.sizes[1:], x.layout.strides[1:]), Kind.ARRAY if x.ndim > 1 else Kind.SCALAR
+        )
+        for k, x in mapped.items()
+    }
+    given = rebuild([formals.get(k, x) for k, x in enumerate(leaves)])
+    # What is not mapped is passed as it is, and need not be a tree of arrays.
+    positional = (mine if _holds(tracer, mine, formals) else x for mine, x in zip(given[0], args))
+
+    def call() -> list[Any]:
+        results, remake = flatten(tracer, result := tracer.call(fn, tuple(positional), given[1]))
+        outline[:] = remake, _axes_of_leaves(tracer, out_axes, result, "out_axes")
+        return [
+            x if axis is None else as_array(tracer.recorder, x)
+            for x, axis in zip(results, outline[1])
+        ]
+
+    outline: list[Any] = []
+    inner = isolate(tracer, name_of(fn), list(formals.values()), call)
+    if not set(inner.written) <= set(inner.graph.inputs[: len(formals)]):
+        raise RefcompError(
+            "The function of rc.vmap writes to an array that all the examples share.",
+            "Return the values, or map over that array too.",
+        )
+    is_differentiated, length = bool(tracer.differentiating), next(iter(mapped.values())).sizes[0]
+    flags = [True] * len(formals) + [False] * len(inner.closed_over)
+    shared = {
+        k
+        for k, x in enumerate(inner.leaves)
+        if all(axis is None for y, axis in zip(inner.result, outline[1]) if y is x)
+    }
+    graph = batched_graph(
+        simplify(inner.graph, not is_differentiated), flags, length, is_differentiated, shared
+    )
+    values = put_back(tracer, graph, inner.operands)
+    found = {id(x): Term(tracer.recorder, value) for x, value in zip(inner.leaves, values)}
+    results = [_placed(x, found.get(id(x)), axis) for x, axis in zip(inner.result, outline[1])]
+    inner.write_back(values[len(inner.leaves) :])
+    return outline[0](results)
+
+
+def _holds(tracer: Tracer, tree: Any, formals: dict[int, Traced]) -> bool:
+    return not set(map(id, formals.values())).isdisjoint(map(id, flatten(tracer, tree)[0]))
+
+
+def _placed(like: Any, term: Term | None, axis: int | None) -> Any:
+    if term is None:
+        return like
+    if axis is None:
+        return new(term.emit(ops.Copy(), term), kind=like.kind)
+    _require_axis(axis, len(term.shape), "out_axes")
+    order = list(range(1, len(term.shape)))
+    order.insert(axis % len(term.shape), 0)
+    return new(term.emit(ops.Copy(), term.transpose(order)))

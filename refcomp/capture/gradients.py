@@ -1,0 +1,342 @@
+"""`rc.grad`, `vjp`, `jvp` and the markers for them, while tracing."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from refcomp.capture.chosen import Chosen, links_of
+from refcomp.capture.isolation import (
+    Isolated,
+    as_stand_in,
+    formal,
+    isolate,
+    put_back,
+    written_outside,
+)
+from refcomp.capture.parts import flatten, from_outline, in_outline_order, name_of, outline
+from refcomp.capture.pullbacks import Backward, TracedPullback
+from refcomp.control_flow import as_tuple
+from refcomp.errors import RefcompError
+from refcomp.ir import ops
+from refcomp.ir.cloning import Cloner
+from refcomp.ir.graph import Graph, Node, Op, Value, all_nodes
+from refcomp.ir.layout import Layout
+from refcomp.ir.terms import Term, retyped
+from refcomp.ir.types import Kind, Type, is_float
+from refcomp.numpy_api.broadcasting import are_equal
+from refcomp.numpy_api.recorder import Region
+from refcomp.numpy_api.traced import (
+    HostScalar,
+    Traced,
+    concrete,
+    integer,
+    may_be_same,
+    new,
+    operand,
+    size_of,
+)
+from refcomp.passes.functionalize import functionalize_block
+from refcomp.passes.simplify import simplify
+from refcomp.schedule.memory_order import memory_order
+from refcomp.shapes.affine import Affine, variables
+from refcomp.transforms.jvp import jvp as jvp_graph
+from refcomp.transforms.partition import partition
+from refcomp.transforms.vjp import joint_graph
+
+if TYPE_CHECKING:
+    from refcomp.capture.tracer import Tracer
+
+
+def _floats(tracer: Tracer, tree: Any, what: str) -> list[Traced]:
+    leaves = [operand(tracer.recorder, leaf) for leaf in flatten(tracer, tree)[0]]
+    for leaf in leaves:
+        if not is_float(leaf.dtype):
+            raise RefcompError(
+                f"{what} has dtype {leaf.dtype}, and only floats have derivatives.",
+                "Convert it to a float, or leave it out of what is differentiated.",
+            )
+    return leaves
+
+
+def _differentiated(tracer: Tracer, fn: Any, primals: Any, call: Any) -> Isolated:
+    """`call(primals)`, with each leaf of them as a formal."""
+    formals = [formal(leaf) for leaf in _floats(tracer, primals, "An argument to differentiate by")]
+    given = flatten(tracer, primals)[1](formals)
+    return isolate(tracer, name_of(fn), formals, lambda: call(given), is_differentiated=True)
+
+
+def _pulled(
+    tracer: Tracer, inner: Isolated, primals: Any, result: Any
+) -> tuple[list[Any], TracedPullback]:
+    """Run the forward pass. `result` is the part of its result that is given a cotangent."""
+    recorder, graph = tracer.recorder, inner.graph
+    places = {id(x): k for k, x in enumerate(inner.leaves) if is_float(x.dtype)}
+    outputs = [places[id(x)] for x in flatten(tracer, result)[0] if id(x) in places]
+    joint = simplify(joint_graph(graph, range(len(inner.formals)), outputs), speculates=False)
+    parts = partition(joint, len(graph.inputs), len(graph.outputs), tracer.strategy.budget)
+    tracer.partitions.append(parts.report)
+    cloner, operands = Cloner(), inner.operands
+    values = put_back(tracer, parts.forward, operands, cloner)
+    taken = [
+        pair
+        for pair in zip(parts.backward.inputs, values[len(graph.outputs) :])
+        if not pair[0].variable
+    ]
+    sizes = [x for x in parts.backward.inputs if x.variable]
+    backward = _with_sizes_free(parts.backward, sizes)
+    free = sorted(backward.free_variables, key=lambda variable: variable.serial)
+    named = list(
+        dict.fromkeys(
+            x for n in all_nodes(backward.nodes) if isinstance(n.op, ops.Hook) for x in n.op.named
+        )
+    )
+    numbers = iter(range(len(outputs)))
+    program = Backward(
+        backward,
+        free,
+        named,
+        [x in graph.inputs for x, _ in taken] + [True] * len(named),
+        outline(tracer, result, lambda x: next(numbers) if id(x) in places else -1),
+        outline(tracer, primals, lambda _: 0),
+        [
+            (Kind.ARRAY if x.kind is Kind.ARRAY else Kind.SCALAR, x.layout.order)
+            for x in inner.formals
+        ],
+    )
+    given = dict(zip(graph.inputs, (getattr(x.storage, "original", x) for x in inner.formals)))
+    given |= {
+        root: Traced(recorder, recorder.storages[root])
+        for root in inner.closed_over
+        if root in recorder.storages
+    }
+    layouts = [
+        *(x.layout for x in inner.formals),
+        *(given[x].layout if x in given else Layout.dense(x.shape) for x in inner.closed_over),
+    ]
+    orders = memory_order(replace(parts.forward, input_layouts=tuple(layouts)))
+    saved = [
+        new(recorder.emit(ops.Copy(), Term(recorder, value)), order=orders[x].layout.order)
+        for x, value in taken
+    ]
+    pullback = TracedPullback(
+        tracer,
+        program,
+        [integer(recorder, cloner.size(Affine.of(variable))) for variable in free],
+        [*saved, *(Traced(recorder, recorder.storages[root]) for root in named)],
+        {
+            k: (given[x], given[x].storage.writes)
+            for k, (x, _) in enumerate(taken)
+            if x in given and given[x].kind is Kind.ARRAY
+        },
+    )
+    return inner.outside(values), pullback
+
+
+def _with_sizes_free(graph: Graph, sizes: list[Value]) -> Graph:
+    """The graph without the inputs that define variables."""
+    nodes = [
+        Node(ops.SizeOf(Affine.of(x.variable)), (), (Value(x.type),), graph.location)
+        for x in sizes
+        if x.variable
+    ]
+    cloner = Cloner({x: node.result for x, node in zip(sizes, nodes)})
+    inputs = tuple(x for x in graph.inputs if not x.variable)
+    rest = cloner.nodes(graph.nodes)
+    return replace(graph, inputs=inputs, nodes=(*nodes, *rest), outputs=cloner.get(graph.outputs))
+
+
+def call_pullback(pullback: TracedPullback, cotangent: Any) -> Any:
+    tracer, program = pullback.tracer, pullback.program
+    recorder, count = tracer.recorder, len(pullback.saved) - len(program.named)
+    cloner = Cloner(sizes=dict(zip(program.variables, map(size_of, pullback.sizes))))
+    pairs = in_outline_order(tracer, cotangent, program.result, "The cotangent", "the result")
+    given = [*pullback.saved[:count], *(x for x, number in pairs if number >= 0)]
+    operands = [
+        _fitted(tracer, x, value, cloner, "The cotangent", "the result").value
+        for x, value in zip(given, program.graph.inputs)
+    ]
+    for root, x in zip(program.named, pullback.saved[count:]):
+        if not x.is_writeable():
+            raise ValueError("assignment destination is read-only")
+        cloner.values[root] = retyped(x.term, list(map(cloner.size, root.shape))).value
+        recorder.note_write(x.storage.root)
+        x.storage.writes += 1
+    gradients = [Term(recorder, x) for x in put_back(tracer, program.graph, operands, cloner)]
+    made = [
+        new(g.emit(ops.Copy(), g), kind=kind, order=order)
+        for g, (kind, order) in zip(gradients, program.gradients)
+    ]
+    return from_outline(tracer, program.primals, iter(made))
+
+
+def _fitted(tracer: Tracer, given: Any, like: Value, cloner: Cloner, what: str, whose: str) -> Term:
+    x, shape = operand(tracer.recorder, given), tuple(map(cloner.size, like.shape))
+    if not are_equal(tracer.recorder, x.sizes, shape, ValueError, f"{what} does not fit {whose}"):
+        raise RefcompError(
+            f"{what} has shape {x.sizes}, but {whose} has shape {shape}.", "Give it the same shape."
+        )
+    return retyped(x.converted(like.dtype), shape)
+
+
+def vjp(tracer: Tracer, fn: Any, settings: Any, /, *primals: Any) -> Any:
+    inner = _differentiated(tracer, fn, primals, lambda given: tracer.call(fn, given, {}))
+    made, pullback = _pulled(tracer, inner, primals, inner.result)
+    return inner.rebuilt(inner.result, made), pullback
+
+
+def gradient(tracer: Tracer, fn: Any, settings: Any, /, *args: Any, **kwargs: Any) -> Any:
+    argnums, has_aux, with_value = concrete(settings)
+    numbers = list(argnums) if isinstance(argnums, tuple) else [argnums]
+    if not all(-len(args) <= k < len(args) for k in numbers) or len(
+        {k % len(args) for k in numbers}
+    ) < len(numbers):
+        raise RefcompError(
+            f"argnums={argnums} does not fit a call with {len(args)} positional arguments.",
+            "Name each argument once, and pass it by position.",
+        )
+
+    def call(given: tuple[Any, ...]) -> Any:
+        chosen = {k % len(args): x for k, x in zip(numbers, given)}
+        result = tracer.call(fn, tuple(chosen.get(k, x) for k, x in enumerate(args)), kwargs)
+        if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
+            raise RefcompError(
+                "With has_aux=True the function must return a pair.", "Return (value, aux)."
+            )
+        return (_scalar(tracer, result[0]), result[1]) if has_aux else _scalar(tracer, result)
+
+    primals = tuple(args[k] for k in numbers)
+    inner = _differentiated(tracer, fn, primals, call)
+    made, pullback = _pulled(tracer, inner, primals, inner.result[0] if has_aux else inner.result)
+    gradients = pullback(1.0)
+    gradients, result = (
+        gradients if isinstance(argnums, tuple) else gradients[0],
+        inner.rebuilt(inner.result, made),
+    )
+    return (result, gradients) if with_value else (gradients, result[1]) if has_aux else gradients
+
+
+def _scalar(tracer: Tracer, result: Any) -> Any:
+    is_number = isinstance(result, Traced | int | float | np.generic)
+    x = operand(tracer.recorder, result) if is_number else None
+    if x is None or x.sizes or not is_float(x.dtype):
+        what = f"a {tracer.type_of(result).__name__}" if x is None else f"{x.dtype}{list(x.sizes)}"
+        raise RefcompError(
+            f"The function of rc.grad must return a float scalar, but it returns {what}.",
+            "Sum it, return the rest with has_aux=True, or use rc.vjp.",
+        )
+    return result
+
+
+def jvp(tracer: Tracer, fn: Any, settings: Any, /, primals: Any, tangents: Any) -> Any:
+    primals, tangents = as_tuple(primals, "primals"), as_tuple(tangents, "tangents")
+    inner = _differentiated(tracer, fn, primals, lambda given: tracer.call(fn, given, {}))
+    graph = inner.graph
+    pairs = in_outline_order(
+        tracer, tangents, outline(tracer, primals, lambda _: 0), "The tangents", "the primals"
+    )
+    given = [
+        _fitted(tracer, x, like, Cloner(), "A tangent", "its primal").value
+        for (x, _), like in zip(pairs, graph.inputs)
+    ]
+    floats = [k for k, x in enumerate(inner.leaves) if is_float(x.dtype)]
+    values = put_back(
+        tracer, jvp_graph(graph, range(len(given)), floats), [*inner.operands, *given]
+    )
+    found = {
+        id(inner.leaves[k]): as_stand_in(tracer, x, inner.leaves[k])
+        for k, x in zip(floats, values[len(graph.outputs) :])
+    }
+    result = inner.rebuilt(inner.result, inner.outside(values))
+    (old, rebuild), now = flatten(tracer, inner.result), flatten(tracer, result)[0]
+    return result, rebuild(
+        [found[id(x)] if id(x) in found else _zero_like(tracer, y) for x, y in zip(old, now)]
+    )
+
+
+def _zero_like(tracer: Tracer, x: Any) -> Any:
+    if not isinstance(x, Traced | int | float | np.generic):
+        return None
+    like = operand(tracer.recorder, x)
+    return new(like.term.constant(0).broadcast_to(like.sizes), kind=like.kind)
+
+
+def _marked(x: Traced, op: Op, *others: Value) -> Traced:
+    """The marker's result. It stands for `x`, so a write to it is a write to that."""
+    result = new(
+        Term(x.recorder, x.recorder.add(op, x.term.value, *others)),
+        kind=x.kind,
+        order=x.layout.order,
+    )
+    if x.kind is not Kind.ARRAY:
+        return result
+    links, is_loose = links_of(x)
+    storage = Chosen(result.storage.root, result.layout, links=links, is_loose=is_loose)
+    may_be_same(x.recorder, storage, {x.storage, *x.storage.aliases})
+    return Traced(x.recorder, storage)
+
+
+def _each_float(tracer: Tracer, tree: Any, function: Any) -> Any:
+    leaves, rebuild = flatten(tracer, tree)
+    is_wanted = [
+        isinstance(x, Traced) and not isinstance(x, HostScalar) and is_float(x.dtype)
+        for x in leaves
+    ]
+    if not tracer.differentiating or not any(is_wanted):
+        return tree
+    return rebuild([function(x) if wanted else x for x, wanted in zip(leaves, is_wanted)])
+
+
+def stop_gradient(tracer: Tracer, x: Any) -> Any:
+    return _each_float(tracer, x, lambda leaf: _marked(leaf, ops.StopGradient()))
+
+
+def on_grad(tracer: Tracer, x: Any, hook: Any) -> Any:
+    return _each_float(tracer, x, lambda leaf: _hooked(tracer, leaf, hook))
+
+
+def _hooked(tracer: Tracer, x: Traced, hook: Any) -> Traced:
+    recorder, region = tracer.recorder, Region(is_inlined=True)
+    layout = Layout.dense(x.sizes, x.layout.order)
+    g = Value(Type(x.dtype, x.sizes, Kind.ARRAY if x.kind is Kind.ARRAY else Kind.SCALAR), "g")
+    region.define(recorder.adopt(g, layout))
+    with recorder.inside(region):
+        own = new(Term(recorder, g), kind=g.type.kind, order=layout.order)
+        result = tracer.call(hook, (own,), {})
+        output = _fitted(
+            tracer,
+            own if result is None else result,
+            g,
+            Cloner(),
+            "The hook's result",
+            "the gradient",
+        )
+    named = written_outside(recorder, region)
+    inside = recorder.regions[recorder.regions.index(tracer.differentiating[-1]) :]
+    if any(root in each.defined for root in named for each in inside):
+        raise RefcompError(
+            "This hook writes to an array that the differentiated function makes or is passed.",
+            "Write to an array from outside, which the hook closes over.",
+        )
+    graph = recorder.close_over_bases(region, "hook", [g], [output.value])
+    others = [value for value in graph.inputs[1:] if value not in named]
+    graph = replace(graph, inputs=(g, *others, *named))
+    graph = graph if named else simplify(functionalize_block(graph), speculates=False)
+    return _marked(x, ops.OnGrad(Cloner().graph(graph), tuple(named)), *others)
+
+
+def checkpoint(tracer: Tracer, fn: Any, settings: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if not tracer.differentiating:
+        return tracer.call(fn, args, kwargs)
+    inner = isolate(tracer, name_of(fn), [], lambda: tracer.call(fn, args, kwargs))
+    graph = inner.graph
+    if not variables(*(size for x in graph.outputs for size in x.shape)) <= graph.free_variables:
+        raise RefcompError(
+            "The function of rc.checkpoint returns an array whose size depends on its data.",
+            "Make that selection outside the checkpoint.",
+        )
+    results = [Value(Type(x.dtype, x.shape), x.name) for x in graph.outputs]
+    tracer.recorder.add_node(ops.Checkpoint(Cloner().graph(graph)), inner.operands, results)
+    return inner.rebuilt(inner.result, inner.outside(results))

@@ -1,0 +1,188 @@
+"""Traces a function into a graph of its own, and puts a transformed graph back into the trace."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+from refcomp.capture.parts import flatten
+from refcomp.ir import ops
+from refcomp.ir.cloning import Cloner
+from refcomp.ir.graph import Builder, Graph, Node, Value, all_nodes
+from refcomp.ir.layout import Layout
+from refcomp.ir.terms import Term
+from refcomp.ir.types import Kind, Type
+from refcomp.ir.verifier import verify_block
+from refcomp.numpy_api.recorder import Recorder, Region
+from refcomp.numpy_api.traced import (
+    HostScalar,
+    RunTimeInt,
+    Storage,
+    Traced,
+    integer,
+    may_be_same,
+    new,
+)
+from refcomp.passes.functionalize import functionalize_block
+from refcomp.passes.simplify import simplify
+
+if TYPE_CHECKING:
+    from refcomp.capture.tracer import Tracer
+
+
+@dataclass(eq=False, kw_only=True)
+class Formal(Storage):
+    """An argument as a transformed function has it. What is written to it is copied back."""
+
+    original: Traced
+
+    def is_writeable(self) -> bool:
+        return self.original.is_writeable()
+
+    def before_write(self, view: Traced, write: Callable[[Traced], None]) -> set[Storage]:
+        return self.aliases
+
+
+def formal(original: Traced, layout: Layout | None = None, kind: Kind | None = None) -> Traced:
+    """A stand-in of its own, so that the same array passed twice has two gradients."""
+    layout, kind = layout or original.layout, kind or original.kind
+    dense = Layout.dense(layout.shape, layout.order)
+    root = original.recorder.adopt(Value(Type(original.dtype, dense.shape, kind)), dense)
+    is_array = original.kind is Kind.ARRAY
+    is_sure = not is_array or (layout.is_dense(layout.order) and original.storage.has_sure_layout)
+    storage = Formal(root, dense, original=original, has_sure_layout=is_sure)
+    if is_array:
+        root.name = original.storage.root.name
+        may_be_same(original.recorder, storage, {original.storage, *original.storage.aliases})
+    return Traced(original.recorder, storage)
+
+
+@dataclass
+class Isolated:
+    """`graph` takes the formals and then `closed_over`. It gives the results, then what it wrote."""
+
+    tracer: Tracer
+    graph: Graph
+    formals: Sequence[Traced]
+    closed_over: list[Value]
+    result: Any
+    leaves: list[Traced]  # of the result: those that the graph computes
+    written: list[Value]  # among its inputs
+
+    @property
+    def operands(self) -> list[Value]:
+        originals = (getattr(x.storage, "original", x) for x in self.formals)
+        return [*(x.term.value for x in originals), *self.closed_over]
+
+    def outside(self, outputs: Sequence[Value]) -> list[Any]:
+        """Stand-ins for the leaves, of a graph that has been put back. The writes happen now."""
+        made = [as_stand_in(self.tracer, value, like) for value, like in zip(outputs, self.leaves)]
+        self.write_back(outputs[len(self.leaves) : len(self.graph.outputs)])
+        return made
+
+    def write_back(self, values: Sequence[Value]) -> None:
+        recorder = self.tracer.recorder
+        homes = {x.storage.root: getattr(x.storage, "original", x) for x in self.formals}
+        copies = [recorder.emit(ops.Copy(), Term(recorder, value)) for value in values]
+        for root, copy in zip(self.written, copies):
+            if root in homes:
+                homes[root].write(copy)
+            else:
+                recorder.add_effect(ops.Write(), root, copy.value)
+
+    def rebuilt(self, tree: Any, made: Sequence[Any]) -> Any:
+        """A part of the result, with `made` in place of the leaves."""
+        known, (parts, rebuild) = dict(zip(map(id, self.leaves), made)), flatten(self.tracer, tree)
+        return rebuild([known.get(id(part), part) for part in parts])
+
+
+def as_stand_in(tracer: Tracer, value: Value, like: Traced) -> Any:
+    term = Term(tracer.recorder, value)
+    if isinstance(like, RunTimeInt):
+        return integer(tracer.recorder, new(term, kind=Kind.SCALAR).as_size())
+    return new(term.emit(ops.Copy(), term), kind=like.kind, order=like.layout.order)
+
+
+def isolate(
+    tracer: Tracer,
+    name: str,
+    formals: Sequence[Traced],
+    run: Callable[[], Any],
+    is_differentiated: bool = False,
+) -> Isolated:
+    recorder, region = tracer.recorder, Region(is_inlined=True)
+    inputs, stale = [x.storage.root for x in formals], set(recorder.stale)
+    region.define(*inputs)
+    tracer.differentiating += [region] * is_differentiated
+    try:
+        with recorder.inside(region):
+            result = run()
+            parts = {id(x): x for x in flatten(tracer, result)[0] if isinstance(x, Traced)}
+            leaves = [x for x in parts.values() if not isinstance(x, HostScalar)]
+            outputs = [x.term.value for x in leaves]
+    finally:
+        del tracer.differentiating[len(tracer.differentiating) - is_differentiated :]
+        recorder.stale = stale | (recorder.stale - _aliases_of(formals))
+    written = written_outside(recorder, region, inputs)
+    graph = recorder.close_over_bases(region, name, inputs, [*outputs, *written])
+    for x in formals:
+        for alias in x.storage.aliases:
+            alias.aliases.discard(x.storage)
+    closed_over = list(graph.inputs[len(inputs) :])
+    graph = simplify(functionalize_block(graph), speculates=False)
+    return Isolated(tracer, graph, formals, closed_over, result, leaves, written)
+
+
+def written_outside(
+    recorder: Recorder, region: Region, inputs: Sequence[Value] = ()
+) -> list[Value]:
+    """The memory from before the region, or among these inputs of it, that it writes to."""
+    writes = (
+        node for node in all_nodes(region.nodes) if isinstance(node.op, ops.Write | ops.WriteAt)
+    )
+    roots = dict.fromkeys(recorder.root(node.operands[0]) for node in writes)
+    return [x for x in roots if x in inputs or not (x in region.defined or x in recorder.ended)]
+
+
+def _aliases_of(formals: Sequence[Traced]) -> set[Value]:
+    return {alias.root for x in formals for alias in x.storage.aliases}
+
+
+def put_back(
+    tracer: Tracer, graph: Graph, operands: Sequence[Value], cloner: Cloner | None = None
+) -> list[Value]:
+    """Inline a functional graph, and give its outputs."""
+    verify_block(graph)
+    recorder, builder = tracer.recorder, Builder(graph.location)
+    outputs = (cloner or Cloner()).inline(builder, graph, operands)
+    if any(isinstance(n.op, ops.Cond | ops.Loop | ops.AssociativeScan) for n in builder.nodes):
+        recorder.require_dynamic()
+    recorder.add_nodes(_with_hooks_run(tracer, builder.nodes))
+    return list(outputs)
+
+
+def _with_hooks_run(tracer: Tracer, nodes: Sequence[Node]) -> list[Node]:
+    """Out here a hook can write, like any other part of the program."""
+    builder = Builder(tracer.line)
+    for node in nodes:
+        if isinstance(op := node.op, ops.RunHook):
+            (result,) = Cloner().inline(builder, op.graph, [*node.operands, *op.named])
+            builder.nodes.append(Node(ops.Copy(), (result,), node.results, node.location))
+            for root in op.named:
+                tracer.recorder.note_write(root)
+        elif isinstance(op, ops.Control) and op.has_effect:
+            graphs = [
+                replace(g, nodes=tuple(_with_hooks_run(tracer, g.nodes))) for g in op.subgraphs
+            ]
+            named = [
+                x for n in all_nodes([node]) if isinstance(n.op, ops.RunHook) for x in n.op.named
+            ]
+            graphs = [replace(g, inputs=(*g.inputs, *dict.fromkeys(named))) for g in graphs]
+            operands = (*node.operands, *dict.fromkeys(named))
+            builder.nodes.append(
+                Node(op.with_subgraphs(*graphs), operands, node.results, node.location)
+            )
+        else:
+            builder.nodes.append(node)
+    return builder.nodes

@@ -1,0 +1,1 @@
+"""Gradients, batching and the partitioner: functions from one functional graph to another."""

@@ -1,0 +1,249 @@
+"""How each primitive takes a batch: a value that differs between examples gets a first axis."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from refcomp.ir import ops
+from refcomp.ir.graph import Builder, Graph, Node, Value, sizes_in
+from refcomp.ir.steps import Broadcast, Reshape, Slice, Step, Steps, Transpose
+from refcomp.ir.terms import Term
+from refcomp.ir.types import BOOL, INT64, Type
+from refcomp.shapes.affine import (
+    Affine,
+    Atom,
+    Extremum,
+    Product,
+    Quotient,
+    Shape,
+    Size,
+    constant_part,
+    product,
+    terms,
+    variables,
+)
+from refcomp.transforms.building import Values, filled
+
+
+class Ragged(Exception):
+    """A size differs between the examples."""
+
+
+def stacked(value: Value, length: Size) -> Value:
+    return Value(Type(value.dtype, (length, *value.shape)), value.name)
+
+
+@dataclass
+class Batch:
+    """Batches one block."""
+
+    builder: Builder
+    length: Size
+    is_differentiated: bool
+    mask: Value | None = None  # the examples for which the block runs, of which there is one
+    integers: dict[Atom, Value] = field(default_factory=dict)  # the variables that differ
+    new: dict[Value, Value] = field(default_factory=dict)
+    batched: set[Value] = field(default_factory=set)
+
+    def receive(self, old: Values, new: Values, is_batched: Sequence[bool]) -> None:
+        for value, given, flag in zip(old, new, is_batched, strict=True):
+            self.new[value] = given
+            if flag:
+                self.batched.add(value)
+                self.integers.update({value.variable: given} if value.variable else {})
+        for value in old:
+            self.require_even(*value.shape)
+
+    def differs(self, *sizes: Size) -> bool:
+        return not self.integers.keys().isdisjoint(variables(*sizes))
+
+    def require_even(self, *sizes: Size) -> None:
+        if self.differs(*sizes):
+            raise Ragged
+
+    def term(self, value: Value, rank: int | None = None) -> Term:
+        """The value, fit to be broadcast against batched ones of this rank."""
+        x = Term(self.builder, self.new[value])
+        if value not in self.batched or rank is None:
+            return x
+        return x.unsqueeze(range(1, 1 + rank - len(value.shape)))
+
+    def whole(self, value: Value) -> Term:
+        return self.term(value).broadcast_to((self.length, *value.shape))
+
+    def examples(self, rank: int) -> Term:
+        numbers = Term(self.builder, self.builder.add(ops.Iota(self.length)))
+        return numbers.unsqueeze(range(1, 1 + rank))
+
+    def masked(self, x: Term, otherwise: Term | int) -> Term:
+        if self.mask is None:
+            return x
+        return Term(self.builder, self.mask).unsqueeze(range(1, len(x.shape))).select(x, otherwise)
+
+    def integer(self, size: Size) -> Term:
+        """A size as an int64, with one for each example if it differs."""
+        zero = filled(self.builder, 0, INT64)
+        if not self.differs(size):
+            return zero.constant(size)
+        parts = (self._atom(atom) * coefficient for atom, coefficient in terms(size))
+        return functools.reduce(operator.add, parts) + constant_part(size)
+
+    def _atom(self, atom: Atom) -> Term:
+        if atom in self.integers or not self.differs(Affine.of(atom)):
+            return (
+                Term(self.builder, self.integers[atom])
+                if atom in self.integers
+                else self.integer(Affine.of(atom))
+            )
+        parts = list(map(self.integer, atom.parts))
+        ufunc: np.ufunc = np.floor_divide if isinstance(atom, Quotient) else np.remainder
+        if isinstance(atom, Extremum | Product):
+            ufunc = (
+                np.multiply
+                if isinstance(atom, Product)
+                else np.minimum
+                if atom.function is min
+                else np.maximum
+            )
+        return functools.reduce(lambda a, b: a.call(ufunc, a, b), parts)
+
+    def with_subgraphs(self, node: Node) -> None:
+        raise NotImplementedError
+
+    def run(self, graph: Graph) -> None:
+        for node in graph.nodes:
+            self.builder.location = node.location
+            is_hooked = isinstance(node.op, ops.Hook) and not self.batched.isdisjoint(node.operands)
+            if is_hooked or isinstance(node.op, ops.Control):
+                self.with_subgraphs(node)
+                continue
+            self.require_even(*(size for result in node.results for size in result.shape))
+            if self.batched.isdisjoint(node.operands) and self.integers.keys().isdisjoint(
+                node.variables
+            ):
+                results = [Value(x.type, x.name, x.variable) for x in node.results]
+                operands = tuple(self.new[operand] for operand in node.operands)
+                self.builder.nodes.append(Node(node.op, operands, tuple(results), node.location))
+                self.new.update(zip(node.results, results))
+            elif isinstance(node.op, ops.Check | ops.Raise):
+                self.error(node)
+            else:
+                result = self.rule(node).broadcast_to((self.length, *node.result.shape)).value
+                self.receive(node.results, [result], [True])
+
+    def rule(self, node: Node) -> Term:
+        op, operands, rank = node.op, node.operands, len(node.result.shape)
+        if isinstance(op, ops.SizeOf):
+            return self.integer(op.size)
+        x = self.term(operands[0])
+        match op:
+            case ops.Bind():
+                return x
+            case ops.Pointwise() | ops.Matmul():
+                return x.emit(op, *(self.term(operand, rank) for operand in operands))
+            case ops.Reduce() | ops.SquaredDeviations():
+                return x.emit(replace(op, axes=tuple(axis + 1 for axis in op.axes)), x)
+            case ops.ArgReduce() | ops.Accumulate() | ops.AssociativeScan():
+                return x.emit(replace(op, axis=op.axis + 1), *map(self.whole, operands))
+            case ops.View(steps):
+                return self.view(x, operands[0] in self.batched, steps)
+            case ops.Gather():
+                is_own = operands[0] in self.batched
+                return x.emit(op, x, *self.indices(operands[1:], is_own))
+            case ops.Update() | ops.Scatter():
+                return self.write(node, op)
+        raise Ragged
+
+    def indices(self, given: Values, with_examples: bool) -> list[Term]:
+        """An example that is masked out may have any index, and takes 0 instead."""
+        rank = max(len(index.shape) for index in given)
+        found = [
+            self.masked(self.term(i, rank), 0) if i in self.batched else self.term(i) for i in given
+        ]
+        return [self.examples(rank), *found] if with_examples else found
+
+    def view(self, x: Term, is_batched: bool, steps: Steps) -> Term:
+        for step in steps:
+            self.require_even(*step.shape)
+            if isinstance(step, Slice) and self.differs(*step.starts, *step.steps):
+                x, is_batched = self.window(x, is_batched, step), True
+            else:
+                x = x.view(*self.shifted((step,), x.shape[1:]) if is_batched else (step,))
+        return x
+
+    def window(self, x: Term, is_batched: bool, step: Slice) -> Term:
+        """A slice whose place differs between the examples is a gather."""
+        pairs = list(zip(step.starts, step.steps))
+        count = 1 + max(axis for axis, pair in enumerate(pairs) if self.differs(*pair))
+        indices = []
+        for axis, (start, stride) in enumerate(pairs[:count]):
+            first, gap = (self.integer(n) for n in (start, stride))
+            first, gap = (t.unsqueeze(range(1, 1 + count)) if t.shape else t for t in (first, gap))
+            along = x.emit(ops.Iota(step.shape[axis])).unsqueeze(range(1, count - axis))
+            index = first + along * gap
+            indices.append(self.masked(index, 0) if self.differs(start, stride) else index)
+        rows = x.emit(ops.Gather(), x, *[self.examples(count)] * is_batched, *indices)
+        rest = Slice(
+            step.shape, (0,) * count + step.starts[count:], (1,) * count + step.steps[count:]
+        )
+        return rows.view(*self.shifted((rest,), rows.shape[1:]))
+
+    def shifted(self, steps: Steps, parent: Shape) -> Steps:
+        found: list[Step] = []
+        for step in steps:
+            shape = (self.length, *step.shape)
+            match step:
+                case Slice(_, starts, strides):
+                    found.append(Slice(shape, (0, *starts), (1, *strides)))
+                case Transpose(_, axes):
+                    found.append(Transpose(shape, (0, *(axis + 1 for axis in axes))))
+                case Broadcast():
+                    ones = (1,) * (len(step.shape) - len(parent))
+                    found += [Reshape((self.length, *ones, *parent)), Broadcast(shape)]
+                case _:
+                    found.append(Reshape(shape))
+            parent = step.shape
+        return tuple(found)
+
+    def write(self, node: Node, op: ops.Update | ops.Scatter) -> Term:
+        (base, values, *given), whole = node.operands, self.whole(node.operands[0])
+        shape = op.steps[-1].shape if op.steps else base.shape
+        index_rank = max((len(index.shape) for index in given), default=0)
+        rank = index_rank + len(shape) - len(given)
+        indices = self.indices(given, with_examples=True) if given else []
+        if not self.differs(*sizes_in(op.steps)):
+            steps = self.shifted(op.steps, base.shape)
+            return whole.emit(replace(op, steps=steps), whole, self.term(values, rank), *indices)
+        # Each example writes to a place of its own, so go by the addresses.
+        count = product(base.shape)
+        places = self.view(whole.emit(ops.Iota(count)).reshape(base.shape), False, op.steps)
+        places = places.emit(ops.Gather(), places, *indices) if indices else places
+        scatter = ops.Scatter((Reshape((self.length, count)),), getattr(op, "combine", None))
+        return whole.emit(scatter, whole, self.term(values, rank), self.examples(rank), places)
+
+    def error(self, node: Node) -> None:
+        """The details are those of the first example that fails."""
+        is_check = isinstance(node.op, ops.Check)
+        fails = (
+            ~self.whole(node.operands[0])
+            if is_check
+            else filled(self.builder, 1, BOOL, (self.length,))
+        )
+        fails, numbers = self.masked(fails, False), self.examples(0)
+        is_first = (
+            numbers.equals(fails.select(numbers, self.length).reduce(np.minimum))
+            if self.length
+            else fails
+        )
+
+        def of_the_first(x: Term) -> Term:
+            return is_first.select(x, 0).reduce(np.bitwise_or if x.dtype == BOOL else np.add)
+
+        details = [of_the_first(self.whole(x)) for x in node.operands[is_check:]]
+        holds = [~fails.reduce(np.bitwise_or)] * is_check
+        self.builder.add_effect(node.op, *(x.value for x in (*holds, *details)))
