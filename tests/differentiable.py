@@ -1,4 +1,4 @@
-"""Programs of `x`, a matrix, and `w`, a vector as long as its rows. They are differentiated and batched."""
+"""Programs to differentiate and to batch, of a matrix `x` and a vector `w` as long as its rows."""
 
 import math
 
@@ -7,7 +7,7 @@ import numpy as np
 import refcomp as rc
 
 EXPRESSIONS = """
-x * w - x / w + w**2 + abs(x) ** w, -x, np.maximum(x, w), np.minimum(x, 0), np.where(x > 0, x, w * w)
+x * w - x / w + w**2 + abs(x) ** w, -x, np.maximum(x, w), np.minimum(x, 0), np.where(x > 0, x, w)
 np.clip(x, -0.5, w.max()), x % w, np.fmod(x, w), np.copysign(x, w), np.floor(x) * x, np.ldexp(x, 3)
 np.arctan2(x, w), np.hypot(x, w), np.logaddexp(x, w), np.logaddexp2(x, w), np.fmax(x, w), np.modf(x)
 x.sum(), x.mean(0), x.max(1), x.min(), x.prod(0), x.prod(), x.var(1), x.std(), np.ptp(x, 0)

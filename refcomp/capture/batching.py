@@ -30,7 +30,7 @@ def _axes_of_leaves(tracer: Tracer, axes: Any, tree: Any, name: str) -> list[int
     mine, theirs = children_of(tracer, axes), children_of(tracer, tree)
     if not (mine and theirs and mine[1].keys() == theirs[1].keys()):
         raise RefcompError(
-            f"{name} does not have the structure of the {'arguments' if name == 'in_axes' else 'result'}.",
+            f"{name} does not have the structure of what it describes.",
             "Give an int or None, or a tuple with one such entry for each of them.",
         )
     return [

@@ -16,7 +16,7 @@ from refcomp.capture.overlap import SharingTest, spanning
 from refcomp.capture.pullbacks import Pullback
 from refcomp.capture.results import Results
 from refcomp.capture.sources import ARGS, KWARGS, Guard, Source, listed
-from refcomp.capture.strategy import Retrace, Strategy
+from refcomp.capture.strategy import History, Retrace, Strategy
 from refcomp.capture.tracer import Tracer, too_deep
 from refcomp.errors import Location, RefcompError
 from refcomp.ir.graph import Graph, Value, sizes_in
@@ -63,9 +63,10 @@ def definition_line(function: Any) -> Location:
 
 
 def capture(
-    function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], strategy: Strategy
+    function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], strategy: Strategy | None = None
 ) -> Capture:
     """What cannot be traced with symbols is traced with numbers, and then with loops unrolled."""
+    strategy = strategy or Strategy(History())
     location, refusals = (
         definition_line(args[0] if function is call_first else function),
         list[RefcompError](),

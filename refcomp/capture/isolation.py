@@ -60,7 +60,7 @@ def formal(original: Traced, layout: Layout | None = None, kind: Kind | None = N
 
 @dataclass
 class Isolated:
-    """`graph` takes the formals and then `closed_over`. It gives the results, then what it wrote."""
+    """`graph` takes the formals and then `closed_over`. It gives the results and its writes."""
 
     tracer: Tracer
     graph: Graph

@@ -49,7 +49,7 @@ class Transparent:
 
 
 class Transformation:
-    """`rc.grad(fn)` or the like. Inside a trace, calling it calls `rule(tracer, fn, settings, ...)`."""
+    """`rc.grad(fn)` or the like. `rule` is its name in `transforming.RULES`."""
 
     __wrapped__: Any
     rule: str

@@ -173,7 +173,7 @@ class PythonLoop:
                 self._stop_unrolling()
             elif flow != ONWARD and turn > _MAX_UNSURE_TURNS:
                 raise TooLong(
-                    f"This unrolled loop may be left early, and has over {_MAX_UNSURE_TURNS} turns.",
+                    f"This unrolled loop may end early, and has over {_MAX_UNSURE_TURNS} turns.",
                     "Loop over a range or an array.",
                 )
         return flow

@@ -63,6 +63,6 @@ def _problem(node: Node, defined: set[Value], graph: Graph, functional: bool) ->
 
 
 def verify_block(graph: Graph) -> None:
-    """The same for a functional graph that is to be inlined where its free variables are defined."""
+    """The same for a functional graph that will be inlined where its free variables are bound."""
     if problem := _graph_problem(graph, {None, *graph.free_variables}, functional=True):
         raise InvalidGraph(f"{problem}\n{graph}")

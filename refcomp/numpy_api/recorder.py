@@ -176,7 +176,7 @@ class Recorder(Builder):
     def close_over_bases(
         self, region: Region, name: str, inputs: list[Value], outputs: list[Value]
     ) -> Graph:
-        """Like `close`. The graph also takes the memory that it uses, and takes its views itself."""
+        """Like `close`. The graph is also passed the bases that it uses, and not their views."""
         views: dict[Value, Node] = {}
         bases = []
         for value in region.taken(outputs):

@@ -59,7 +59,7 @@ def functionalize(graph: Graph, shared: Sequence[SharedMemory] = ()) -> Graph:
 
 
 def functionalize_block(graph: Graph) -> Graph:
-    """The same for a graph whose inputs are not the caller's. To keep a write, give out its base."""
+    """The same for a graph whose inputs are not the caller's. Written bases may be outputs."""
     memory = _run(graph, graph.inputs, set(), {})
     outputs = tuple(map(memory.read, graph.outputs))
     return replace(graph, nodes=tuple(memory.builder.nodes), outputs=outputs)

@@ -43,19 +43,22 @@ def base_values(graph: Graph) -> dict[Value, Value]:
 
 
 def remove_idle_copies(graph: Graph) -> Graph:
-    """Afterwards a copy is left only where it, or what it was taken from, may be written to.
+    """Afterwards a copy is left only of what may be written to, or of a view if the copy may be.
 
     Of copies of views of copies, every other one stays, so that no chain of steps grows long.
     """
     bases = base_values(graph)
     writes = ops.Update | ops.Scatter | ops.Commit
     updated = {n.operands[0] for n in graph.nodes if isinstance(n.op, writes)}
-    updated.update(x for n in graph.nodes if isinstance(n.op, ops.Control) for x in n.operands)
+    for node in graph.nodes:
+        if isinstance(node.op, ops.Cond | ops.Loop):
+            updated.update(node.operands[: getattr(node.op, "carries", None)])
     idle = set()
     for node in graph.nodes:
         if type(node.op) is ops.Copy:
             source = bases.get(node.operands[0], node.operands[0])
-            if updated.isdisjoint([source, node.result]) and source not in idle:
+            is_written = source in updated or (node.result in updated and node.operands[0] in bases)
+            if not is_written and source not in idle:
                 idle.add(node.result)
     return rewrite(graph, lambda _, node: node.operands[0] if idle & set(node.results) else None)
 

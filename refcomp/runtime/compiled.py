@@ -300,4 +300,4 @@ def _require_supported(options: dict[str, Any]) -> None:
 def trace(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Graph:
     """The functional graph of `fn` for these arguments. Nothing is run."""
     with _Compiling(fn):
-        return functional_stages(capture(fn, args, kwargs, Strategy(History())))["simplified"]
+        return functional_stages(capture(fn, args, kwargs))["simplified"]

@@ -1,4 +1,4 @@
-"""`rc.grad`, `rc.vmap` and their kin. Outside a compiled function, each compiles what it is given."""
+"""`rc.grad`, `rc.vmap` and their kin. Outside a compiled function, each compiles its own."""
 
 from __future__ import annotations
 
@@ -58,10 +58,12 @@ class Transformed(Transformation):
 
     @property
     def stats(self) -> Stats:
-        return self._compiled.stats
+        stats: Stats = self._compiled.stats
+        return stats
 
     def explain(self, /, *args: Any, **kwargs: Any) -> Explanation:
-        return self._compiled.explain(self, *args, **kwargs)
+        explanation: Explanation = self._compiled.explain(self, *args, **kwargs)
+        return explanation
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)

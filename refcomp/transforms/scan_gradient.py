@@ -1,6 +1,6 @@
 """The gradient of an associative scan, as one scan in the other direction.
 
-With `y[t] = f(y[t - 1], x[t])`, the whole gradient `h[t]` of `y[t]` is `g[t] + M[t] h[t + 1]`, where
+With `y[t] = f(y[t - 1], x[t])`, the gradient `h[t]` of `y[t]` is `g[t] + M[t] h[t + 1]`, where
 `M[t]` is the transposed Jacobian of `f` by its earlier element. Maps of that form compose
 associatively. `M` has an entry for each pair of leaves, so the memory is linear in the length.
 """

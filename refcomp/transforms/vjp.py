@@ -26,7 +26,7 @@ from refcomp.transforms.tapes import Block, Top, Turns, Writer, updated_operands
 
 
 def joint_graph(graph: Graph, inputs: Sequence[int], outputs: Sequence[int]) -> Graph:
-    """A graph that also takes the cotangents of these outputs, and gives these inputs' gradients."""
+    """One that also takes the cotangents of these outputs, and gives these inputs' gradients."""
     builder, wanted = Builder(graph.location), [graph.inputs[k] for k in inputs]
     given = [
         Value(Type(graph.outputs[k].dtype, graph.outputs[k].shape), "cotangent") for k in outputs
@@ -45,7 +45,7 @@ def pull_back(
     wanted: Collection[Value],
     cotangents: Sequence[tuple[Value, Value]],
 ) -> dict[Value, Value]:
-    """Add the graph's own nodes and then the backward pass, and give the gradients that are not 0."""
+    """Add the graph's own nodes and the backward pass, and give the gradients that are not 0."""
     backward = Builder(builder.location)
     sweep = Sweep(top := Top(graph, backward), Flows(), wanted)
     for output, cotangent in cotangents:

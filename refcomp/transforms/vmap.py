@@ -28,7 +28,7 @@ def vmap(
     is_differentiated: bool,
     shared: Collection[int] = (),
 ) -> Graph:
-    """A graph whose mapped inputs, and outputs other than `shared`, have a first axis of `length`."""
+    """Its mapped inputs, and its outputs other than `shared`, get a first axis of `length`."""
     inputs = [stacked(x, length) if mapped else x for x, mapped in zip(graph.inputs, is_mapped)]
     batch = _Whole(Builder(graph.location), length, is_differentiated)
     batch.receive(graph.inputs, inputs, is_mapped)

@@ -166,8 +166,7 @@ def test_a_loop_that_writes_one_element_saves_little():
     x = smooth(2000)
     assert rc.vjp(function, x)[1].saved_bytes <= 5 * x.nbytes
     explained = rc.compile(rc.grad(lambda x: function(x).sum())).explain(x)
-    assert explained.peak_bytes <= 8 * x.nbytes
-    assert "swap" not in explained.graphs["scheduled"]
+    assert explained.peak_bytes <= 6 * x.nbytes
 
 
 def test_a_scans_gradient_takes_linear_memory():

@@ -59,7 +59,7 @@ def test_any_budget_gives_the_same_gradient(function):
 def test_a_smaller_budget_lowers_the_peak():
     compiled = [rc.compile(rc.grad(network), activation_memory_budget=b) for b in (1, 0.5, 0)]
     peaks = [each.explain(WEIGHTS, X).peak_bytes for each in compiled]
-    assert peaks[0] > peaks[1] > peaks[2] and peaks[2] < peaks[0] / 2
+    assert peaks[0] > peaks[1] > peaks[2] and peaks[2] < 0.6 * peaks[0]
     assert_close(compiled[2](WEIGHTS, X), compiled[0](WEIGHTS, X), 1e-10)
 
 

@@ -21,6 +21,8 @@ class StopGradient(Copy):
 class Again(Copy):
     """No two are equal, so what is computed again from one is not merged with the first time."""
 
+    __eq__, __hash__ = object.__eq__, object.__hash__
+
     def spell(self, *operands: str) -> str:
         return f"again({operands[0]})"
 
