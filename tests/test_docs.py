@@ -32,3 +32,8 @@ def test_the_example_for_the_gpu(run_python):
 def test_the_examples_of_sizes_and_control_flow(run_python):
     pytest.importorskip("cffi")
     assert run_python("".join(examples("docs/dynamic.md")) + "print('ran')") == "ran\n"
+
+
+def test_the_examples_of_gradients(run_python):
+    pytest.importorskip("cffi")
+    assert "bytes are saved" in run_python("".join(examples("docs/gradients.md")))
