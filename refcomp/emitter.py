@@ -21,6 +21,7 @@ class Options:
     """What the user asked of the generated code."""
 
     allow_tf32: bool = False
+    cuda_graphs: bool | None = None  # None: where they pay
 
 
 @dataclass(frozen=True)

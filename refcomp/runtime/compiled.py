@@ -253,6 +253,7 @@ def compile(
     backend: str = "auto",
     dynamic: bool | None = None,
     allow_tf32: bool = False,
+    cuda_graphs: bool | None = None,
     activation_memory_budget: float = 1.0,
     activation_memory_budget_solver: str | Solver = "dp",
     **others: Any,
@@ -264,6 +265,8 @@ def compile(
     dynamic: None specialises on the first sizes, and makes one symbolic once it changes. True makes
         the sizes and ints of the arguments symbolic at once. False always specialises on sizes.
     allow_tf32: float32 products on the GPU may use TF32.
+    cuda_graphs: None replays launches as CUDA graphs where that pays, True wherever it can, and
+        False never.
     activation_memory_budget: the share of the fastest partition's bytes that a gradient may save.
     activation_memory_budget_solver: "greedy", "dp", "ilp", or `solver(candidates, budget_bytes)`.
     """
@@ -271,6 +274,9 @@ def compile(
     if dynamic not in (None, True, False):
         raise TypeError(f"dynamic must be None, True or False, not {dynamic!r}")
     dynamic = None if dynamic is None else bool(dynamic)
+    if cuda_graphs not in (None, True, False):
+        raise TypeError(f"cuda_graphs must be None, True or False, not {cuda_graphs!r}")
+    options = Options(allow_tf32, None if cuda_graphs is None else bool(cuda_graphs))
     if backend != "auto":
         find_emitter(backend)
     budget = Budget(activation_memory_budget, activation_memory_budget_solver)
@@ -280,20 +286,20 @@ def compile(
             return type(fn)(again(fn.__func__))
         if not callable(fn):
             raise TypeError(f"rc.compile needs a function, not a {type(fn).__name__}")
-        return Compiled(fn, backend, Options(allow_tf32), dynamic, budget)
+        return Compiled(fn, backend, options, dynamic, budget)
 
     return again if fn is None else again(fn)
 
 
 # Options of which only the default is built.
-_DEFAULTS = {"freeze": False, "cuda_graphs": None, "autotune": False}
+_DEFAULTS = {"freeze": False, "autotune": False}
 
 
 def _require_supported(options: dict[str, Any]) -> None:
     for name, value in options.items():
         if name not in _DEFAULTS:
             raise TypeError(f"rc.compile() got an unexpected keyword argument {name!r}")
-        if value != _DEFAULTS[name] and (name, value) != ("cuda_graphs", False):
+        if value != _DEFAULTS[name]:
             raise RefcompError(f"{name}={value!r} is not supported yet.", "Leave that option out.")
 
 
