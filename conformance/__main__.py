@@ -10,7 +10,9 @@ from dataclasses import replace
 from conformance.fuzz.control import campaign as control
 from conformance.fuzz.control.programs import FAMILIES
 from conformance.fuzz.program import Finding, Program
-from conformance.judge import Outcome, emitter_engine
+from conformance.fuzz.transforms import campaign as transforms
+from conformance.fuzz.transforms.programs import TRANSFORMS
+from conformance.judge import Outcome, Verdict, emitter_engine
 from conformance.ops import check
 from conformance.table import TABLE
 
@@ -18,22 +20,26 @@ from conformance.table import TABLE
 def main(command_line: Sequence[str] | None = None) -> int:
     parser = _parser()
     options = parser.parse_args(command_line)
-    if min(options.fuzz, options.control) < 0 or options.max_elements < 1:
+    if min(options.fuzz, options.control, options.transforms) < 0 or options.max_elements < 1:
         parser.error("a count cannot be negative, and --max-elements must be positive")
     if options.control and (options.max_elements < 100 or options.max_lines < 50):
         parser.error("--control needs --max-elements of 100 or more, and --max-lines of 50")
+    if options.transforms and options.max_lines < 50:
+        parser.error("--transforms needs --max-lines of 50 or more")
     counts = {} if options.no_table else {"ops": Counter(_run_table(options))}
     if options.fuzz:
         counts["programs"] = Counter(_run_fuzzer(options))
     if options.control:
         counts["control programs"] = Counter(_run_control_fuzzer(options))
+    if options.transforms:
+        counts["transformed programs"] = Counter(_run_transform_fuzzer(options))
     outcomes = sum(counts.values(), Counter[Outcome]())
     if not outcomes:
         parser.error("nothing to run" if options.no_table else f"no op contains {options.k!r}")
     for subject, count in counts.items():
         tally = ", ".join(f"{count[outcome]} {outcome.value}" for outcome in Outcome)
         print(f"{options.emitter}: {count.total()} {subject}: {tally}")
-    return 0 if set(outcomes) <= {Outcome.PASSED, Outcome.EXCUSED} else 1
+    return 0 if all(Verdict(outcome).is_allowed for outcome in outcomes) else 1
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -48,6 +54,8 @@ def _parser() -> argparse.ArgumentParser:
     add("--no-table", action="store_true", help="run only fuzzed programs")
     add("--control", type=int, default=0, metavar="N", help="also fuzz sizes and control flow")
     add("--family", action="append", choices=FAMILIES, help="only such programs in --control")
+    add("--transforms", type=int, default=0, metavar="N", help="also fuzz derivatives and vmap")
+    add("--transform", action="append", choices=TRANSFORMS, help="only this in --transforms")
     add("--max-lines", type=int, default=control.DEFAULT_MAX_LINES, help="that one call executes")
     add("--seed", type=int, default=0, metavar="S", help="which programs are drawn")
     add("--max-elements", type=int, default=300_000, metavar="M", help="the largest fuzzed array")
@@ -88,6 +96,18 @@ def _run_control_fuzzer(options: argparse.Namespace) -> Iterator[Outcome]:
         options.max_elements,
         options.max_lines,
         options.family or tuple(FAMILIES),
+        shrink=not options.no_shrink,
+    )
+    return _reported(findings)
+
+
+def _run_transform_fuzzer(options: argparse.Namespace) -> Iterator[Outcome]:
+    findings = transforms.fuzz(
+        options.emitter,
+        options.transforms,
+        options.seed,
+        options.max_lines,
+        options.transform or TRANSFORMS,
         shrink=not options.no_shrink,
     )
     return _reported(findings)

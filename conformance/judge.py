@@ -29,6 +29,7 @@ class Outcome(enum.Enum):
     REFUSED = "refused"
     CRASHED = "crashed"
     EXCUSED = "refused as documented"
+    SKIPPED = "skipped"  # no call had one right answer
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,7 @@ class Verdict:
 
     @property
     def is_allowed(self) -> bool:
-        return self.outcome in (Outcome.PASSED, Outcome.EXCUSED)
+        return self.outcome in (Outcome.PASSED, Outcome.EXCUSED, Outcome.SKIPPED)
 
     def __str__(self) -> str:
         return f"{self.outcome.value}: {self.detail}" if self.detail else self.outcome.value
@@ -91,7 +92,7 @@ def judge(function: Function, calls: Sequence[Call], engine: Engine) -> Verdict:
     """Whether `engine(function)` can be told from `function` by these calls."""
     compiling = observe(engine, [function])
     if compiling.error:
-        return _unexpected(compiling.error)
+        return unexpected(compiling.error)
     # Comparing only after the last call also catches a call that overwrites an earlier result.
     observations = [observe(compiling.result, call.arguments()) for call in calls]
     for number, (call, actual) in enumerate(zip(calls, observations), start=1):
@@ -125,7 +126,7 @@ def public_type(error: Exception | None) -> type:
     return next(kind for kind in type(error).__mro__ if not kind.__module__.startswith("numpy._"))
 
 
-def _unexpected(error: Exception) -> Verdict:
+def unexpected(error: Exception) -> Verdict:
     if isinstance(error, rc.RefcompError):
         return Verdict(Outcome.REFUSED, str(error))
     return Verdict(Outcome.CRASHED, "".join(traceback.format_exception(error, limit=-3)).strip())
@@ -135,7 +136,7 @@ def _compare(expected: Observation, actual: Observation, call: Call) -> Verdict:
     if public_type(expected.error) is not public_type(actual.error):
         if actual.error is None:
             return Verdict(Outcome.WRONG, f"no exception, where NumPy raises {expected.error!r}")
-        verdict = _unexpected(actual.error)
+        verdict = unexpected(actual.error)
         note = f"\nNumPy raises {expected.error!r}" if expected.error else ""
         return Verdict(verdict.outcome, verdict.detail + note)
     # Each check is lazy, and relies on the ones before it having found nothing.

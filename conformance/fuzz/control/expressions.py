@@ -8,11 +8,10 @@ in some order, and `{size:a}` is one of those. Holes that end in the same digit 
 import re
 
 from conformance.fuzz.builder import Rejected
-from conformance.fuzz.control.scope import INT, RAGGED, SCALAR, Scope
+from conformance.fuzz.control.scope import INT, RAGGED, SCALAR, Grammar, Scope
 
 _HOLE = re.compile(r"\{([a-z]+)(\d?)(?::([ab]+))?\}")
 
-# For each kind of hole: the forms that depend on sizes alone, and those that depend on values.
 _ELEMENTWISE = (
     "({array} + {array})",
     "({array} - {array})",
@@ -177,6 +176,7 @@ _FORMS: dict[str, tuple[tuple[str, ...], tuple[str, ...]]] = {
         (),
     ),
 }
+WHOLE_NUMBERS = Grammar(_FORMS, _ELEMENTWISE, _VECTORS, _MATRICES)
 
 
 def fill(scope: Scope, template: str, shape: str = "", depth: int = 2) -> str:
@@ -202,7 +202,8 @@ def fresh(scope: Scope, type: str, depth: int = 2) -> str:
         return _hole(scope, type, "", scope.random.randint(1, depth))
     if type == RAGGED:
         return _compound(scope, RAGGED, depth)
-    forms = _ELEMENTWISE + (_VECTORS if len(type) == 1 else _MATRICES)
+    grammar = scope.grammar
+    forms = grammar.elementwise + (grammar.vectors if len(type) == 1 else grammar.matrices)
     return fill(scope, scope.choose(forms), type, depth - 1)
 
 
@@ -217,7 +218,7 @@ def _hole(scope: Scope, kind: str, shape: str, depth: int) -> str:
         case "array":
             return fresh(scope, shape, depth) if depth else _place(scope, shape)
         case "mask" | "term":
-            return fill(scope, scope.choose(_FORMS[kind][0]), shape, depth)
+            return fill(scope, scope.choose(scope.grammar.forms[kind][0]), shape, depth)
         case "int" if not depth and scope.one_in(4):
             return scope.choose("0123")
         case "int" | "scalar" | "ragged" if not depth:
@@ -230,7 +231,7 @@ def _hole(scope: Scope, kind: str, shape: str, depth: int) -> str:
 
 
 def _compound(scope: Scope, kind: str, depth: int) -> str:
-    by_size, by_value = _FORMS[kind]
+    by_size, by_value = scope.grammar.forms[kind]
     forms = by_size + by_value * scope.by_value * (2 if kind == "test" else 1)
     if not depth:  # or the expression might never end
         forms = tuple(form for form in forms if f"{{{kind}" not in form)

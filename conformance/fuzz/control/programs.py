@@ -4,7 +4,7 @@ from random import Random
 
 from conformance.fuzz.control import higher_order, python_flow, statements
 from conformance.fuzz.control.calls import ARGUMENTS, PARAMETERS, comparable, draw_calls
-from conformance.fuzz.control.expressions import fresh
+from conformance.fuzz.control.expressions import WHOLE_NUMBERS, fresh
 from conformance.fuzz.control.scope import INT, SCALAR, Role, Scope, Statement, Variable, suite
 from conformance.fuzz.program import Program
 from conformance.tolerance import EXACT_BUT_ZEROS
@@ -66,7 +66,8 @@ def draw(random: Random, family: str, max_elements: int, max_lines: int) -> Prog
 
 def _source(random: Random, family: str) -> str:
     weights = FAMILIES[family]
-    scope = Scope(random, [each for each in weights for _ in range(weights[each])], False)
+    tried = [each for each in weights for _ in range(weights[each])]
+    scope = Scope(random, WHOLE_NUMBERS, tried, False)
     scope.is_terse = family == "carries" or scope.one_in(3)
     scope.returns = lambda scope: _RETURN
     for name, type in zip("wzyx", ["nm", "m", "n", "n"]):
@@ -75,14 +76,14 @@ def _source(random: Random, family: str) -> str:
         role = Role.OWNER if is_rebound else Role.FIXED
         scope.variables.append(Variable(name, type, role, is_shared=is_rebound))
     scope.variables += [Variable(name, INT, Role.FIXED) for name in "nmjk"]
-    lines = ["n, m = len(x), len(z)", *_state(scope)]
+    lines = ["n, m = len(x), len(z)", *state(scope)]
     scope.by_value = family != "sizes"
     if scope.by_value and scope.one_in(2):  # so that no guard can settle what follows from them
         lines.append("j, k = int(x[:1].sum()), k + int(z[-1:].sum())")
     if scope.one_in(4):
         lines.append(statements.view(scope))
     results = [each for each in scope.variables if each.role is not Role.FIXED]
-    lines += [_main_block(scope, family), _RETURN]
+    lines += [main_block(scope, family), _RETURN]
     program = suite(f"def program({PARAMETERS})", *lines)
     dtype = random.choice(["int64", "float64", "float32", "int32"])
     return f"import refcomp as rc\n\nT = np.{dtype}\n\n\n{ARGUMENTS}\n\n{program}\n".replace(
@@ -90,7 +91,7 @@ def _source(random: Random, family: str) -> str:
     )
 
 
-def _state(scope: Scope) -> list[str]:
+def state(scope: Scope) -> list[str]:
     """The variables that the program returns. Some are kept in an object or a dict."""
     homes = {"{}": "", "box.{}": "box = Box()", "table['{}']": "table = {}"}
     home = scope.choose(["{}", "{}", *homes])
@@ -102,7 +103,7 @@ def _state(scope: Scope) -> list[str]:
     return lines
 
 
-def _main_block(scope: Scope, family: str) -> str:
+def main_block(scope: Scope, family: str) -> str:
     """It has a branch or a loop, if the family has any."""
     known = len(scope.variables)
     while True:

@@ -2,7 +2,7 @@
 
 import enum
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from random import Random
 from typing import TypeAlias, TypeVar
@@ -39,9 +39,21 @@ class Variable:
         return self.type not in (SCALAR, INT)
 
 
+@dataclass(frozen=True)
+class Grammar:
+    """Templates of expressions, as `expressions.fill` reads them."""
+
+    # For each kind of hole: the forms that depend on sizes alone, and those that depend on values.
+    forms: Mapping[str, tuple[tuple[str, ...], tuple[str, ...]]]
+    elementwise: tuple[str, ...]
+    vectors: tuple[str, ...]
+    matrices: tuple[str, ...]
+
+
 @dataclass
 class Scope:
     random: Random
+    grammar: Grammar
     statements: Sequence[Statement]
     by_value: bool  # whether array values may decide sizes, indices and branches
     is_terse: bool = False  # whether expressions are kept to one operation
