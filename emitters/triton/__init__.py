@@ -10,13 +10,14 @@ import functools
 from collections.abc import Callable, Iterable, Sequence
 
 from emitters.triton import machines
-from emitters.triton.launches import write_launches
+from emitters.triton.launches import library_routines, write_launches
 from emitters.triton.source import interpreter_is_chosen, prelude_text
 from emitters.triton.target import TARGET
 from emitters.triton.variants import Family, Grid, dispatcher, typical_variant
 from refcomp.emitter import Executable, KernelText, Module, Options
 from refcomp.errors import RefcompError
 from refcomp.ir.graph import Graph
+from refcomp.runtime.cuda.graphs import Replay
 from refcomp.runtime.executor import Executor, Routine
 from refcomp.schedule.program import Program
 from refcomp.schedule.schedule import prepare, schedule
@@ -24,6 +25,9 @@ from refcomp.shapes.affine import static
 
 DEVICES = ("cpu", "cuda")
 DYNAMIC = True
+
+# A graph takes about as long to launch as one kernel, and then its arguments must be compared.
+_SHORTEST_GRAPH = 4
 
 
 def emit(graph: Graph, options: Options) -> Module:
@@ -38,7 +42,7 @@ def emit(graph: Graph, options: Options) -> Module:
     kernels = list(dict.fromkeys(KernelText(x.kernel.name, x.kernel.text) for x in shown))
     devices = [value.type.device for value in graph.inputs]
     return Module(
-        load=functools.partial(_load, program, devices, grids),
+        load=functools.partial(_load, program, options, devices, grids),
         source="\n\n".join([prelude_text(), *(kernel.source for kernel in kernels)]),
         kernels=kernels,
         peak_bytes=program.peak_bytes,
@@ -47,7 +51,10 @@ def emit(graph: Graph, options: Options) -> Module:
 
 
 def _load(
-    program: Program, devices: Sequence[str], grids: Callable[[bool], list[Grid | Family]]
+    program: Program,
+    options: Options,
+    devices: Sequence[str],
+    grids: Callable[[bool], list[Grid | Family]],
 ) -> Executable:
     machine = machines.current()
     if machine.interpreted and "cuda" in devices:
@@ -68,14 +75,22 @@ def _load(
     @functools.cache
     def routine(work: Grid | Family) -> Routine:
         if isinstance(work, Grid):
-            return functools.partial(launchers[work.kernel], *static([work.programs]))
+            return launchers[work.kernel].on_grid(*static([work.programs]))
         return dispatcher(work, load)
 
     def routines(inputs_aligned: bool) -> list[Routine]:
         wanted = grids(inputs_aligned)
-        load_all(work.kernel for work in wanted if isinstance(work, Grid))
-        return [routine(work) for work in wanted]
+        taken = {} if machine.interpreted else library_routines(program, options, inputs_aligned)
+        load_all(x.kernel for k, x in enumerate(wanted) if isinstance(x, Grid) and k not in taken)
+        return [taken.get(k) or routine(work) for k, work in enumerate(wanted)]
 
-    executor = Executor(program, devices, machine, routines)
+    shortest = 1 if options.cuda_graphs else _SHORTEST_GRAPH
+    # Kernels with symbolic sizes are not recorded, so for them a series would only cost time.
+    recordable = sum(isinstance(work, Grid) for work in grids(True))
+    replays = options.cuda_graphs is not False and recordable >= shortest
+    series = functools.partial(Replay, least_length=shortest) if replays else None
+    executor = Executor(
+        program, devices, machine, routines, None if machine.interpreted else series, shortest
+    )
     was_cached = bool(launchers) and all(each.was_cached for each in launchers.values())
     return Executable(executor.run, was_cached)

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import struct
 import sys
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -16,7 +18,9 @@ from emitters.triton.machines import Launcher
 from emitters.triton.source import KernelSource, parameter_format
 from refcomp.errors import RefcompError
 from refcomp.runtime.cuda.driver import failure, gpu, gpu_in_use
+from refcomp.runtime.cuda.graphs import Arguments, Describer, Recordable
 from refcomp.runtime.cuda.memory import Block, copy_to_device, copy_to_host
+from refcomp.runtime.executor import Routine
 
 _SLOT_BYTES = 8
 # CUDA allows a kernel 32,764 bytes of parameters.
@@ -109,6 +113,29 @@ class _GpuLauncher:
         if status:
             raise failure(f"the launch of {binary.name}", status)
 
+    def on_grid(self, programs: int) -> Routine:
+        # Scratch memory is allocated for each launch, which a graph would not do.
+        can_record = programs and not self._binary.scratch_bytes
+        return (_GridLaunch if can_record else functools.partial)(self, programs)
+
+    def describer(self, programs: int) -> Describer:
+        slots = ctypes.create_string_buffer((len(self._formats) + 2) * _SLOT_BYTES)
+        table = ctypes.addressof(slots) + np.arange(0, len(slots), _SLOT_BYTES)
+        node = gpu().api.CUDA_KERNEL_NODE_PARAMS()
+        node.func, node.sharedMemBytes = self._function, self._binary.shared_bytes
+        node.gridDimX, node.gridDimY, node.gridDimZ = programs, 1, 1
+        node.blockDimX, node.blockDimY, node.blockDimZ = self._binary.threads, 1, 1
+        node.kernelParams = table.ctypes.data
+
+        def describe(arguments: Arguments, keeps_alive: object = table) -> Any:
+            try:
+                self._pack(slots, 0, *arguments, 0, 0)
+            except OverflowError:
+                self._pack(slots, 0, *self._round(arguments), 0, 0)
+            return node
+
+        return describe
+
     def _round(self, arguments: Sequence[float]) -> list[float]:
         """`struct` refuses a float that is too large for its type, where NumPy gives infinity."""
         with np.errstate(over="ignore"):
@@ -119,3 +146,20 @@ class _GpuLauncher:
             # A launch may still be queued.
             device.api.cuStreamSynchronize(device.stream)
             device.api.cuModuleUnload(self._module)
+
+
+class _GridLaunch(functools.partial[None], Recordable):
+    """A launcher with its number of programs. As a partial, it adds no Python frame to a launch."""
+
+    func: _GpuLauncher
+
+    def describer(self) -> Describer:
+        return self.func.describer(*self.args)
+
+    def record(self, stream: Any, arguments: Arguments) -> None:
+        describe = self.describer()
+        node = describe(arguments)
+        gpu().call(
+            "cuLaunchKernel", node.func, node.gridDimX, 1, 1, node.blockDimX, 1, 1,
+            node.sharedMemBytes, stream, node.kernelParams, 0,
+        )  # fmt: skip

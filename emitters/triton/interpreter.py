@@ -81,6 +81,9 @@ class _InterpretedLauncher:
                 builder.set_grid_idx(program, 0, 0)
                 self._function(*values)
 
+    def on_grid(self, programs: int) -> Callable[..., None]:
+        return functools.partial(self, programs)
+
 
 def _cell(value: float, code: str, kind: Any) -> Any:
     cell = np.array([value], code)

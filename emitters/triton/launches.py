@@ -8,6 +8,7 @@ from typing import Any
 
 from emitters.triton.kernel import Promises, write_kernel
 from emitters.triton.kernel_family import KernelFamily
+from emitters.triton.library import library_product
 from emitters.triton.matmul import Problem, matmul_kernel
 from emitters.triton.matmul_family import MatmulFamily
 from emitters.triton.sizes import is_symbolic
@@ -15,7 +16,7 @@ from emitters.triton.text import new_namer
 from emitters.triton.tiling import choose_tiling
 from emitters.triton.variants import Family, Grid
 from refcomp.emitter import Options
-from refcomp.runtime.executor import ALIGNMENT, callers_memory, operands, routine_steps
+from refcomp.runtime.executor import ALIGNMENT, Routine, callers_memory, operands, routine_steps
 from refcomp.schedule.loops import Buffer, Kernel, Load, Role, statements
 from refcomp.schedule.program import Launch, Product, Program
 from refcomp.shapes.affine import constant_part, exact_quotient
@@ -46,6 +47,20 @@ def write_launches(
         else:
             written[work] = matmul_kernel(work, name, len(aligned) == 3, interpreted)
     return [written[_work(step, options)] for step in steps]
+
+
+def library_routines(
+    program: Program, options: Options, inputs_aligned: bool
+) -> dict[int, Routine]:
+    """For the products that cuBLAS takes, by their position among `routine_steps`."""
+    unaligned = () if inputs_aligned else callers_memory(program)
+    found = {}
+    for position, step in enumerate(routine_steps(program)):
+        if isinstance(work := _work(step, options), Problem) and (
+            routine := library_product(work, len(_aligned(step, unaligned)) == 3)
+        ):
+            found[position] = routine
+    return found
 
 
 def _for_kernel(

@@ -18,6 +18,9 @@ class Launcher(Protocol):
     def __call__(self, programs: int, /, *arguments: float) -> None:
         """Queue a grid of `programs`, which may be 0. Any thread may call this."""
 
+    def on_grid(self, programs: int) -> executor.Routine:
+        """The launcher with its first argument given."""
+
 
 class Machine(executor.Machine, Protocol):
     interpreted: bool

@@ -22,6 +22,7 @@ from refcomp.runtime.routines import (
     ALIGNMENT,
     Loader,
     Routine,
+    Series,
     callers_memory,
     operands,
     routine_steps,
@@ -36,6 +37,7 @@ __all__ = [
     "Loader",
     "Machine",
     "Routine",
+    "Series",
     "callers_memory",
     "operands",
     "routine_steps",
@@ -63,13 +65,20 @@ class Machine(Protocol):
 class Executor:
     """`run` is an `Executable`'s. A call keeps its state to itself, so threads need no lock.
 
-    `devices` says where each input is.
+    `devices` says where each input is. `series` joins the routines that run in a row, where there
+    are at least `shortest_series` of them.
     """
 
     def __init__(
-        self, program: Program, devices: Sequence[str], machine: Machine, load: Loader
+        self,
+        program: Program,
+        devices: Sequence[str],
+        machine: Machine,
+        load: Loader,
+        series: Series | None = None,
+        shortest_series: int = 1,
     ) -> None:
-        self._machine, self._load = machine, load
+        self._machine, self._load, self._series = machine, load, series
         roles = [place.buffer.role for place in program.inputs]
         arrays = [k for k, role in enumerate(roles) if role is Role.INPUT]
         self._scalars = [k for k, role in enumerate(roles) if role is Role.SCALAR]
@@ -83,8 +92,9 @@ class Executor:
             allocate=machine.allocate,
             read=functools.partial(_read, machine),
             result=DeviceArray if self._on_device else functools.partial(_download, machine),
+            shortest_series=shortest_series if series else None,
         )
-        self._execute = {True: self._code.bind(load(True))}
+        self._execute = {True: self._code.bind(load(True), series)}
 
     def run(self, *inputs: Any) -> list[Any]:
         values, low_bits = list(inputs), 0
@@ -96,7 +106,7 @@ class Executor:
                 values[k] = inputs[k].item()
         is_aligned = not low_bits % ALIGNMENT
         if is_aligned not in self._execute:
-            self._execute[is_aligned] = self._code.bind(self._load(is_aligned))
+            self._execute[is_aligned] = self._code.bind(self._load(is_aligned), self._series)
         if not self._on_host:
             return self._execute[is_aligned](*values)
 

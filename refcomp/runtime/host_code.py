@@ -7,6 +7,7 @@ here, and objects reach the code through its globals, so no text of the user's g
 from __future__ import annotations
 
 import itertools
+from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -14,7 +15,7 @@ import numpy as np
 
 from refcomp.ir import ops
 from refcomp.ir.types import DType
-from refcomp.runtime.routines import Routine, operands, routine_steps
+from refcomp.runtime.routines import Routine, Series, operands, routine_steps
 from refcomp.schedule.loops import (
     Apply,
     Argument,
@@ -45,6 +46,10 @@ from refcomp.shapes.affine import Atom, Size, as_python, maximum
 # Python refuses more than 20 nested loops, so a deeper block becomes a function.
 _MOST_NESTED = 16
 
+# A series is cheapest on the addresses of its last call, so scratch memory up to this size is kept.
+# The kernels of a program with more take longer than their launches.
+_MOST_KEPT_BYTES = 2**27
+
 # On NumPy's scalars an operator gives what its ufunc does, in a tenth of the time.
 _OPERATORS: dict[np.ufunc, str] = {
     np.add: "+", np.subtract: "-", np.multiply: "*", np.divide: "/",
@@ -58,7 +63,8 @@ class HostCode:
     """The function takes an address or a number for each input, and gives the outputs.
 
     It calls `allocate(nbytes)` for a block, `read(address, dtype)` for a NumPy scalar, and `result`
-    with a `DeviceArray`'s arguments for an output.
+    with a `DeviceArray`'s arguments for an output. With `shortest_series`, that many routines or
+    more in a row, with nothing between them that needs their results, are called as one series.
     """
 
     def __init__(
@@ -68,8 +74,10 @@ class HostCode:
         allocate: Callable[..., Any],
         read: Callable[..., Any],
         result: Callable[..., Any],
+        shortest_series: int | None = None,
     ) -> None:
-        self._program = program
+        self._program, self._shortest_series = program, shortest_series
+        self._series: list[list[int]] = []  # the positions of the routines in each
         self._names: dict[Buffer | Atom | Expr, str] = {}
         self._globals: dict[str, Any] = {"allocate": allocate, "read": read, "result": result}
         self._globals |= {self._name(buffer): at for buffer, at in constants.items()}
@@ -80,9 +88,14 @@ class HostCode:
         self.text = "\n".join(self._function())
         self._code = compile(self.text, "<refcomp host program>", "exec")
 
-    def bind(self, routines: Sequence[Routine]) -> Callable[..., list[Any]]:
+    def bind(
+        self, routines: Sequence[Routine], series: Series | None = None
+    ) -> Callable[..., list[Any]]:
         namespace = dict(self._globals)
         namespace.update((f"routine{k}", each) for k, each in enumerate(routines))
+        for k, positions in enumerate(self._series):
+            assert series is not None
+            namespace[f"series{k}"] = series([routines[position] for position in positions])
         exec(self._code, namespace)
         function: Callable[..., list[Any]] = namespace["execute"]
         return np.errstate(all="ignore")(function) if self._computes else function
@@ -98,6 +111,17 @@ class HostCode:
                 for x in program.homecomings
             ]
             body = [*_under("try:", body), *_under("finally:", returns)]
+        scratch_bytes = program.scratch_bytes
+        if (
+            self._series
+            and isinstance(scratch_bytes, int)
+            and 0 < scratch_bytes <= _MOST_KEPT_BYTES
+        ):
+            # A call takes the block away, so one in another thread allocates its own.
+            spare = self._given(deque(maxlen=1))
+            taking = _under("try:", [f"scratch = {spare}.pop()"])
+            start[:1] = taking + _under("except IndexError:", start[:1])
+            body.append(f"{spare}.append(scratch)")
         zeros = [f"{name} = 0" for name in self._state if name not in parameters]
         shared = [f"nonlocal {', '.join(self._state)}"] * bool(self._state)
         for k, lines in enumerate(self._functions):
@@ -106,14 +130,15 @@ class HostCode:
         return _under(f"def execute({', '.join(parameters)}):", [*zeros, *start, *body, end])
 
     def _first_memory(self) -> list[str]:
+        """The scratch block is allocated by the first line."""
         program, lines = self._program, []
+        if program.scratch_bytes:
+            lines += [f"scratch = allocate({self._size(program.scratch_bytes)})"]
         for place in program.outputs:
             if place.buffer.role is not Role.SCALAR and not place.buffer.grows:
                 lines += self._allocation(
                     place.buffer, self._bytes(place.buffer, place.layout.size)
                 )
-        if program.scratch_bytes:
-            lines += [f"scratch = allocate({self._size(program.scratch_bytes)})"]
         start = "scratch.pointer + " if program.scratch_bytes else ""
         offsets = program.temporaries.items()
         return lines + [f"{self._name(buffer)} = {start}{self._size(at)}" for buffer, at in offsets]
@@ -129,9 +154,24 @@ class HostCode:
 
     def _block(self, steps: Iterable[Step], depth: int) -> list[str]:
         if depth < _MOST_NESTED:
-            return [line for step in steps for line in self._step(step, depth)]
+            groups = itertools.groupby(steps, _can_be_in_series)
+            return [line for _, group in groups for line in self._group(list(group), depth)]
         self._functions.append(self._block(steps, 0))
         return [f"nested{len(self._functions) - 1}()"]
+
+    def _group(self, steps: Sequence[Step], depth: int) -> list[str]:
+        calls = [step for step in steps if isinstance(step, Launch | Product)]
+        if self._shortest_series is None or len(calls) < self._shortest_series:
+            return [line for step in steps for line in self._step(step, depth)]
+        lines = []
+        for step in steps:
+            if isinstance(step, Launch | Product):
+                lines.append(f"call{self._positions[id(step)]} = ({self._arguments(step)},)")
+            else:
+                lines += self._step(step, depth)
+        self._series.append(positions := [self._positions[id(step)] for step in calls])
+        listed = ", ".join(f"call{position}" for position in positions)
+        return [*lines, f"series{len(self._series) - 1}({listed})"]
 
     def _step(self, step: Step, depth: int) -> list[str]:
         match step:
@@ -171,8 +211,10 @@ class HostCode:
         return _under(f"for {self._assigned(step.index)} in {turns}:", body)
 
     def _call(self, step: Launch | Product) -> str:
-        arguments = ", ".join(self._address(*operand) for operand in operands(step))
-        return f"routine{self._positions[id(step)]}({arguments})"
+        return f"routine{self._positions[id(step)]}({self._arguments(step)})"
+
+    def _arguments(self, step: Launch | Product) -> str:
+        return ", ".join(self._address(*operand) for operand in operands(step))
 
     def _allocation(self, buffer: Buffer, nbytes: str) -> list[str]:
         block = self._assigned(buffer, "_block")
@@ -246,6 +288,12 @@ class HostCode:
     def _given(self, thing: object) -> str:
         self._globals[name := f"given{len(self._globals)}"] = thing
         return name
+
+
+def _can_be_in_series(step: Step) -> bool:
+    if isinstance(step, Assign):
+        return not any(isinstance(x, Load) for x in walk([step.value]))
+    return isinstance(step, Launch | Product)
 
 
 def _as_number(text: str, dtype: DType) -> str:

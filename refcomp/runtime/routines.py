@@ -20,6 +20,9 @@ Routine: TypeAlias = Callable[..., None]
 # input is aligned. That of a buffer outside `callers_memory` always is.
 Loader: TypeAlias = Callable[[bool], Sequence[Routine]]
 
+# Makes one routine of several that run in a row. That takes a tuple of arguments for each of them.
+Series: TypeAlias = Callable[[Sequence[Routine]], Routine]
+
 
 def routine_steps(program: Program) -> list[Launch | Product]:
     """The launches and products in the order of the program's text, and then the homecomings."""

@@ -126,7 +126,8 @@ def _allocate(device: Gpu, nbytes: int) -> int:
 def _wait_for_other_streams(device: Gpu) -> None:
     global _returns_awaited
     so_far = _returns
-    device.call("cuCtxSynchronize")
+    with device.capturing:
+        device.call("cuCtxSynchronize")
     _returns_awaited = so_far
 
 

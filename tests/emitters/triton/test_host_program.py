@@ -8,6 +8,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import refcomp as rc
+from refcomp.runtime.executor import Executor
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
@@ -187,3 +188,31 @@ def test_a_deep_block_becomes_a_function(machine, monkeypatch):
 
     monkeypatch.setattr("refcomp.runtime.host_code._MOST_NESTED", 1)
     check(triton(function), whole(9), 5)
+
+
+def test_a_series_ends_where_the_host_needs_a_result(machine, monkeypatch):
+    lengths = []
+
+    def series(routines):
+        def run(*calls):
+            lengths.append(len(calls))
+            for routine, arguments in zip(routines, calls, strict=True):
+                routine(*arguments)
+
+        return run
+
+    def function(x, places, steps):
+        x = x @ x + 1
+        for step in range(steps):
+            x = (x @ x + step) % 3
+        return x[places] @ x
+
+    monkeypatch.setattr(
+        "emitters.triton.Executor", lambda *arguments: Executor(*arguments[:4], series, 2)
+    )
+    compiled = triton(function)
+    for steps in (2, 3):
+        check(compiled, np.eye(16, dtype=np.float32), np.arange(16)[::-1].copy(), steps)
+    assert min(lengths) >= 2
+    with pytest.raises(IndexError, match="99"):
+        compiled(np.eye(16, dtype=np.float32), np.full(16, 99), 2)
