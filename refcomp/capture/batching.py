@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from refcomp.capture.isolation import formal, isolate, put_back
-from refcomp.capture.parts import children_of, flatten, name_of
+from refcomp.capture.parts import flatten, name_of, opened, require_tree, unchanged
 from refcomp.errors import RefcompError
 from refcomp.ir import ops
 from refcomp.ir.layout import Layout
@@ -25,9 +25,9 @@ if TYPE_CHECKING:
 
 def _axes_of_leaves(tracer: Tracer, axes: Any, tree: Any, name: str) -> list[int | None]:
     """`axes` has the tree's structure down to where it holds an int or None for all below."""
-    if axes is None or tracer.type_of(axes) is int or isinstance(axes, Traced | np.integer):
+    if axes is None or issubclass(tracer.type_of(axes), int | np.integer):
         return [concrete(axes)] * len(flatten(tracer, tree)[0])
-    mine, theirs = children_of(tracer, axes), children_of(tracer, tree)
+    mine, theirs = opened(tracer, axes), opened(tracer, tree)
     if not (mine and theirs and mine[1].keys() == theirs[1].keys()):
         raise RefcompError(
             f"{name} does not have the structure of what it describes.",
@@ -88,10 +88,15 @@ def vmap(tracer: Tracer, fn: Any, settings: Any, /, *args: Any, **kwargs: Any) -
     }
     given = rebuild([formals.get(k, x) for k, x in enumerate(leaves)])
     # What is not mapped is passed as it is, and need not be a tree of arrays.
-    positional = (mine if _holds(tracer, mine, formals) else x for mine, x in zip(given[0], args))
+    positional = [mine if _holds(tracer, mine, formals) else x for mine, x in zip(given[0], args)]
+    line = tracer.line
 
     def call() -> list[Any]:
-        results, remake = flatten(tracer, result := tracer.call(fn, tuple(positional), given[1]))
+        with unchanged(positional, args):
+            result = tracer.call(fn, tuple(positional), given[1])
+            tracer.line = line
+        require_tree(tracer, result, "The result of rc.vmap")
+        results, remake = flatten(tracer, result)
         outline[:] = remake, _axes_of_leaves(tracer, out_axes, result, "out_axes")
         return [
             x if axis is None else as_array(tracer.recorder, x)

@@ -133,7 +133,7 @@ class Containers:
         """These are the same object on some runs only, so none of them may change from now on."""
         for x in containers:
             if isinstance(own := x._fields if isinstance(x, Instance) else x, dict | list):
-                self._frozen.setdefault(id(own), (own, _contents(own)))
+                self._frozen.setdefault(id(own), (own, contents_of(own)))
 
     def is_frozen(self, x: Any) -> bool:
         return id(x._fields if isinstance(x, Instance) else x) in self._frozen
@@ -142,7 +142,7 @@ class Containers:
         """Refuse if the program changed one of these outside or frozen ones, or by default any."""
         for key in self._frozen.keys() & map(id, containers) if containers else self._frozen:
             own, contents = self._frozen[key]
-            if list(map(id, _contents(own))) != list(map(id, contents)):
+            if list(map(id, contents_of(own))) != list(map(id, contents)):
                 raise RefcompError(
                     "This changes a list, a dict or an object that is the same as another one on "
                     "some runs only.",
@@ -155,7 +155,7 @@ class Containers:
                     raise writes_outside(f"the {type(now).__name__} {source}")
 
 
-def _contents(x: Any) -> list[Any]:
+def contents_of(x: Any) -> list[Any]:
     return [*x, *x.values()] if isinstance(x, dict) else list(x)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -16,7 +17,17 @@ from refcomp.capture.isolation import (
     put_back,
     written_outside,
 )
-from refcomp.capture.parts import flatten, from_outline, in_outline_order, name_of, outline
+from refcomp.capture.objects import Method, Wrapper
+from refcomp.capture.parts import (
+    flatten,
+    from_outline,
+    in_outline_order,
+    name_of,
+    opened,
+    outline,
+    require_tree,
+    unchanged,
+)
 from refcomp.capture.pullbacks import Backward, TracedPullback
 from refcomp.control_flow import as_tuple
 from refcomp.errors import RefcompError
@@ -44,39 +55,71 @@ from refcomp.schedule.memory_order import memory_order
 from refcomp.shapes.affine import Affine, variables
 from refcomp.transforms.jvp import jvp as jvp_graph
 from refcomp.transforms.partition import partition
+from refcomp.transforms.solvers import Budget
 from refcomp.transforms.vjp import joint_graph
 
 if TYPE_CHECKING:
     from refcomp.capture.tracer import Tracer
 
 
-def _floats(tracer: Tracer, tree: Any, what: str) -> list[Traced]:
-    leaves = [operand(tracer.recorder, leaf) for leaf in flatten(tracer, tree)[0]]
-    for leaf in leaves:
-        if not is_float(leaf.dtype):
-            raise RefcompError(
-                f"{what} has dtype {leaf.dtype}, and only floats have derivatives.",
-                "Convert it to a float, or leave it out of what is differentiated.",
-            )
-    return leaves
+def _floats(tracer: Tracer, tree: Any, name: str) -> list[Traced]:
+    if (found := opened(tracer, tree)) is not None:
+        parts = found[1].items()
+        return [x for key, part in parts for x in _floats(tracer, part, f"{name}[{key!r}]")]
+    if not is_float((leaf := operand(tracer.recorder, tree)).dtype):
+        raise RefcompError(
+            f"{name} has dtype {leaf.dtype}, and only floats have derivatives.",
+            "Convert it to a float, or leave it out of what is differentiated.",
+        )
+    return [leaf]
 
 
-def _differentiated(tracer: Tracer, fn: Any, primals: Any, call: Any) -> Isolated:
-    """`call(primals)`, with each leaf of them as a formal."""
-    formals = [formal(leaf) for leaf in _floats(tracer, primals, "An argument to differentiate by")]
-    given = flatten(tracer, primals)[1](formals)
-    return isolate(tracer, name_of(fn), formals, lambda: call(given), is_differentiated=True)
+def _differentiated(
+    tracer: Tracer, fn: Any, args: Sequence[Any], numbers: Sequence[int], call: Any, *others: Any
+) -> Isolated:
+    """`call(args)`, with a formal for each leaf of those that have these numbers."""
+    formals = [formal(x) for k in numbers for x in _floats(tracer, args[k], f"Argument {k}")]
+    chosen = dict(zip(numbers, flatten(tracer, [args[k] for k in numbers])[1](formals)))
+    given, line = tuple(chosen.get(k, x) for k, x in enumerate(args)), tracer.line
+
+    def run() -> Any:
+        with unchanged(given, args):
+            result = call(given)
+            tracer.line = line
+        return result
+
+    return isolate(tracer, name_of(fn), formals, run, True, (fn, args, *others))
+
+
+def _differentiated_by_all(tracer: Tracer, fn: Any, primals: Sequence[Any]) -> Isolated:
+    def call(given: tuple[Any, ...]) -> Any:
+        require_tree(tracer, result := tracer.call(fn, given, {}), "The function's result")
+        return result
+
+    return _differentiated(tracer, fn, primals, range(len(primals)), call)
+
+
+def _budget_for(tracer: Tracer, fn: Any) -> Budget:
+    """That of a compiled function, if it has set one, or else that of the one around it."""
+    while isinstance(fn, Method) and not isinstance(fn, Wrapper):
+        fn = fn.__func__
+    if isinstance(fn, Wrapper):
+        budget: Budget = fn._real._budget
+        tracer.outside.guard("{}._budget == {}", fn._source, budget)
+        if budget.fraction < 1:
+            return budget
+    return tracer.strategy.budget
 
 
 def _pulled(
-    tracer: Tracer, inner: Isolated, primals: Any, result: Any
+    tracer: Tracer, fn: Any, inner: Isolated, primals: Any, result: Any
 ) -> tuple[list[Any], TracedPullback]:
     """Run the forward pass. `result` is the part of its result that is given a cotangent."""
     recorder, graph = tracer.recorder, inner.graph
     places = {id(x): k for k, x in enumerate(inner.leaves) if is_float(x.dtype)}
     outputs = [places[id(x)] for x in flatten(tracer, result)[0] if id(x) in places]
-    joint = simplify(joint_graph(graph, range(len(inner.formals)), outputs), speculates=False)
-    parts = partition(joint, len(graph.inputs), len(graph.outputs), tracer.strategy.budget)
+    joint = simplify(joint_graph(graph, range(len(inner.originals)), outputs), speculates=False)
+    parts = partition(joint, len(graph.inputs), len(graph.outputs), _budget_for(tracer, fn))
     tracer.partitions.append(parts.report)
     cloner, operands = Cloner(), inner.operands
     values = put_back(tracer, parts.forward, operands, cloner)
@@ -93,27 +136,35 @@ def _pulled(
             x for n in all_nodes(backward.nodes) if isinstance(n.op, ops.Hook) for x in n.op.named
         )
     )
-    numbers = iter(range(len(outputs)))
+    given = dict(zip(graph.inputs, inner.originals))
+    given |= {
+        x: Traced(recorder, recorder.storages[x])
+        for x in inner.closed_over
+        if x in recorder.storages
+    }
+    hooked = {recorder.storages[x] for x in named}  # an input among these is held as a copy
+    numbers, statics = iter(range(len(outputs))), list[Any]()
+
+    def number(static: Any) -> int:
+        statics.append(static)
+        return len(statics) - 1
+
     program = Backward(
         backward,
         free,
         named,
         [x in graph.inputs for x, _ in taken] + [True] * len(named),
-        outline(tracer, result, lambda x: next(numbers) if id(x) in places else -1),
-        outline(tracer, primals, lambda _: 0),
+        outline(tracer, result, lambda x: next(numbers) if id(x) in places else -1).with_statics(
+            lambda _: None
+        ),
+        outline(tracer, primals, lambda _: 0).with_statics(number),
         [
             (Kind.ARRAY if x.kind is Kind.ARRAY else Kind.SCALAR, x.layout.order)
-            for x in inner.formals
+            for x in inner.originals
         ],
     )
-    given = dict(zip(graph.inputs, (getattr(x.storage, "original", x) for x in inner.formals)))
-    given |= {
-        root: Traced(recorder, recorder.storages[root])
-        for root in inner.closed_over
-        if root in recorder.storages
-    }
     layouts = [
-        *(x.layout for x in inner.formals),
+        *(Layout.dense(x.sizes, x.layout.order) for x in inner.originals),
         *(given[x].layout if x in given else Layout.dense(x.shape) for x in inner.closed_over),
     ]
     orders = memory_order(replace(parts.forward, input_layouts=tuple(layouts)))
@@ -125,11 +176,12 @@ def _pulled(
         tracer,
         program,
         [integer(recorder, cloner.size(Affine.of(variable))) for variable in free],
+        statics,
         [*saved, *(Traced(recorder, recorder.storages[root]) for root in named)],
         {
             k: (given[x], given[x].storage.writes)
             for k, (x, _) in enumerate(taken)
-            if x in given and given[x].kind is Kind.ARRAY
+            if x in given and given[x].kind is Kind.ARRAY and given[x].storage not in hooked
         },
     )
     return inner.outside(values), pullback
@@ -158,6 +210,8 @@ def call_pullback(pullback: TracedPullback, cotangent: Any) -> Any:
         _fitted(tracer, x, value, cloner, "The cotangent", "the result").value
         for x, value in zip(given, program.graph.inputs)
     ]
+    if program.named:  # one of them may be what a hook writes to
+        operands = [recorder.add(ops.Copy(), x) for x in operands]
     for root, x in zip(program.named, pullback.saved[count:]):
         if not x.is_writeable():
             raise ValueError("assignment destination is read-only")
@@ -169,7 +223,9 @@ def call_pullback(pullback: TracedPullback, cotangent: Any) -> Any:
         new(g.emit(ops.Copy(), g), kind=kind, order=order)
         for g, (kind, order) in zip(gradients, program.gradients)
     ]
-    return from_outline(tracer, program.primals, iter(made))
+    return from_outline(
+        tracer, program.primals.with_statics(pullback.statics.__getitem__), iter(made)
+    )
 
 
 def _fitted(tracer: Tracer, given: Any, like: Value, cloner: Cloner, what: str, whose: str) -> Term:
@@ -182,8 +238,8 @@ def _fitted(tracer: Tracer, given: Any, like: Value, cloner: Cloner, what: str, 
 
 
 def vjp(tracer: Tracer, fn: Any, settings: Any, /, *primals: Any) -> Any:
-    inner = _differentiated(tracer, fn, primals, lambda given: tracer.call(fn, given, {}))
-    made, pullback = _pulled(tracer, inner, primals, inner.result)
+    inner = _differentiated_by_all(tracer, fn, primals)
+    made, pullback = _pulled(tracer, fn, inner, primals, inner.result)
     return inner.rebuilt(inner.result, made), pullback
 
 
@@ -199,8 +255,7 @@ def gradient(tracer: Tracer, fn: Any, settings: Any, /, *args: Any, **kwargs: An
         )
 
     def call(given: tuple[Any, ...]) -> Any:
-        chosen = {k % len(args): x for k, x in zip(numbers, given)}
-        result = tracer.call(fn, tuple(chosen.get(k, x) for k, x in enumerate(args)), kwargs)
+        result = tracer.call(fn, given, kwargs)
         if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
             raise RefcompError(
                 "With has_aux=True the function must return a pair.", "Return (value, aux)."
@@ -208,8 +263,10 @@ def gradient(tracer: Tracer, fn: Any, settings: Any, /, *args: Any, **kwargs: An
         return (_scalar(tracer, result[0]), result[1]) if has_aux else _scalar(tracer, result)
 
     primals = tuple(args[k] for k in numbers)
-    inner = _differentiated(tracer, fn, primals, call)
-    made, pullback = _pulled(tracer, inner, primals, inner.result[0] if has_aux else inner.result)
+    inner = _differentiated(tracer, fn, args, [k % len(args) for k in numbers], call, kwargs)
+    made, pullback = _pulled(
+        tracer, fn, inner, primals, inner.result[0] if has_aux else inner.result
+    )
     gradients = pullback(1.0)
     gradients, result = (
         gradients if isinstance(argnums, tuple) else gradients[0],
@@ -232,7 +289,7 @@ def _scalar(tracer: Tracer, result: Any) -> Any:
 
 def jvp(tracer: Tracer, fn: Any, settings: Any, /, primals: Any, tangents: Any) -> Any:
     primals, tangents = as_tuple(primals, "primals"), as_tuple(tangents, "tangents")
-    inner = _differentiated(tracer, fn, primals, lambda given: tracer.call(fn, given, {}))
+    inner = _differentiated_by_all(tracer, fn, primals)
     graph = inner.graph
     pairs = in_outline_order(
         tracer, tangents, outline(tracer, primals, lambda _: 0), "The tangents", "the primals"
@@ -274,17 +331,21 @@ def _marked(x: Traced, op: Op, *others: Value) -> Traced:
         return result
     links, is_loose = links_of(x)
     storage = Chosen(result.storage.root, result.layout, links=links, is_loose=is_loose)
+    storage.has_sure_layout = x.storage.has_sure_layout and x.layout.is_dense(x.layout.order)
     may_be_same(x.recorder, storage, {x.storage, *x.storage.aliases})
     return Traced(x.recorder, storage)
 
 
 def _each_float(tracer: Tracer, tree: Any, function: Any) -> Any:
+    if not tracer.differentiating:
+        return tree
+    require_tree(tracer, tree, "This")
     leaves, rebuild = flatten(tracer, tree)
     is_wanted = [
         isinstance(x, Traced) and not isinstance(x, HostScalar) and is_float(x.dtype)
         for x in leaves
     ]
-    if not tracer.differentiating or not any(is_wanted):
+    if not any(is_wanted):
         return tree
     return rebuild([function(x) if wanted else x for x, wanted in zip(leaves, is_wanted)])
 
@@ -324,13 +385,23 @@ def _hooked(tracer: Tracer, x: Traced, hook: Any) -> Traced:
     others = [value for value in graph.inputs[1:] if value not in named]
     graph = replace(graph, inputs=(g, *others, *named))
     graph = graph if named else simplify(functionalize_block(graph), speculates=False)
-    return _marked(x, ops.OnGrad(Cloner().graph(graph), tuple(named)), *others)
+    # The forward pass may read these too, and what is done to its values must not reach them.
+    proxies = {Value(root.type, root.name): recorder.storages[root] for root in named}
+    recorder.storages |= proxies
+    return _marked(x, ops.OnGrad(Cloner().graph(graph), tuple(proxies)), *others)
 
 
 def checkpoint(tracer: Tracer, fn: Any, settings: Any, /, *args: Any, **kwargs: Any) -> Any:
     if not tracer.differentiating:
         return tracer.call(fn, args, kwargs)
-    inner = isolate(tracer, name_of(fn), [], lambda: tracer.call(fn, args, kwargs))
+    returned: list[Any] = []  # it escapes, so that it shares memory just as it would have
+    inner = isolate(
+        tracer,
+        name_of(fn),
+        [],
+        lambda: returned.append(tracer.call(fn, args, kwargs)),
+        holders=(returned, fn, args, kwargs),
+    )
     graph = inner.graph
     if not variables(*(size for x in graph.outputs for size in x.shape)) <= graph.free_variables:
         raise RefcompError(
@@ -339,4 +410,5 @@ def checkpoint(tracer: Tracer, fn: Any, settings: Any, /, *args: Any, **kwargs: 
         )
     results = [Value(Type(x.dtype, x.shape), x.name) for x in graph.outputs]
     tracer.recorder.add_node(ops.Checkpoint(Cloner().graph(graph)), inner.operands, results)
-    return inner.rebuilt(inner.result, inner.outside(results))
+    inner.outside(results)
+    return returned[0]

@@ -6,15 +6,19 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
-from refcomp.capture.parts import flatten
+import numpy as np
+
+from refcomp.capture.escapes import Escapes, arrays_in
+from refcomp.capture.parts import besides_arrays, flatten
+from refcomp.errors import RefcompError
 from refcomp.ir import ops
 from refcomp.ir.cloning import Cloner
 from refcomp.ir.graph import Builder, Graph, Node, Value, all_nodes
 from refcomp.ir.layout import Layout
 from refcomp.ir.terms import Term
-from refcomp.ir.types import Kind, Type
+from refcomp.ir.types import Kind, Type, is_float
 from refcomp.ir.verifier import verify_block
-from refcomp.numpy_api.recorder import Recorder, Region
+from refcomp.numpy_api.recorder import Recorder, Region, Unreachable
 from refcomp.numpy_api.traced import (
     HostScalar,
     RunTimeInt,
@@ -26,6 +30,7 @@ from refcomp.numpy_api.traced import (
 )
 from refcomp.passes.functionalize import functionalize_block
 from refcomp.passes.simplify import simplify
+from refcomp.shapes.affine import minimum
 
 if TYPE_CHECKING:
     from refcomp.capture.tracer import Tracer
@@ -60,36 +65,40 @@ def formal(original: Traced, layout: Layout | None = None, kind: Kind | None = N
 
 @dataclass
 class Isolated:
-    """`graph` takes the formals and then `closed_over`. It gives the results and its writes."""
+    """`graph` takes the formals and then `closed_over`. It gives leaves, escapes and writes."""
 
     tracer: Tracer
     graph: Graph
-    formals: Sequence[Traced]
+    originals: Sequence[Traced]  # of the formals
     closed_over: list[Value]
     result: Any
     leaves: list[Traced]  # of the result: those that the graph computes
+    escapes: Escapes
     written: list[Value]  # among its inputs
 
     @property
     def operands(self) -> list[Value]:
-        originals = (getattr(x.storage, "original", x) for x in self.formals)
-        return [*(x.term.value for x in originals), *self.closed_over]
+        return [*(x.term.value for x in self.originals), *self.closed_over]
 
     def outside(self, outputs: Sequence[Value]) -> list[Any]:
         """Stand-ins for the leaves, of a graph that has been put back. The writes happen now."""
         made = [as_stand_in(self.tracer, value, like) for value, like in zip(outputs, self.leaves)]
-        self.write_back(outputs[len(self.leaves) : len(self.graph.outputs)])
+        end = len(self.leaves) + len(self.escapes.outputs)
+        self.write_back(outputs[end : len(self.graph.outputs)])
+        self.escapes.redirect(Term(self.tracer.recorder, x) for x in outputs[len(made) : end])
         return made
 
     def write_back(self, values: Sequence[Value]) -> None:
         recorder = self.tracer.recorder
-        homes = {x.storage.root: getattr(x.storage, "original", x) for x in self.formals}
+        homes = dict(zip(self.graph.inputs, self.originals))
         copies = [recorder.emit(ops.Copy(), Term(recorder, value)) for value in values]
         for root, copy in zip(self.written, copies):
             if root in homes:
                 homes[root].write(copy)
             else:
                 recorder.add_effect(ops.Write(), root, copy.value)
+                recorder.writes += 1
+                recorder.storages[root].writes += 1
 
     def rebuilt(self, tree: Any, made: Sequence[Any]) -> Any:
         """A part of the result, with `made` in place of the leaves."""
@@ -110,9 +119,13 @@ def isolate(
     formals: Sequence[Traced],
     run: Callable[[], Any],
     is_differentiated: bool = False,
+    holders: Sequence[Any] = (),
 ) -> Isolated:
+    """With `holders`, the arrays that it leaves in those, or in objects of the result, escape."""
     recorder, region = tracer.recorder, Region(is_inlined=True)
     inputs, stale = [x.storage.root for x in formals], set(recorder.stale)
+    originals = [getattr(x.storage, "original", x) for x in formals]
+    failure: BaseException | None = None
     region.define(*inputs)
     tracer.differentiating += [region] * is_differentiated
     try:
@@ -121,17 +134,42 @@ def isolate(
             parts = {id(x): x for x in flatten(tracer, result)[0] if isinstance(x, Traced)}
             leaves = [x for x in parts.values() if not isinstance(x, HostScalar)]
             outputs = [x.term.value for x in leaves]
+            others = besides_arrays(tracer, result)
+            escapes = Escapes(recorder, region, arrays_in(*holders, *others) if holders else ())
+    except (Exception, Unreachable) as error:
+        failure = error
     finally:
         del tracer.differentiating[len(tracer.differentiating) - is_differentiated :]
         recorder.stale = stale | (recorder.stale - _aliases_of(formals))
+    if failure is not None:
+        if not isinstance(failure, RefcompError):
+            _untransformed(recorder, region, inputs, originals)
+        raise failure
     written = written_outside(recorder, region, inputs)
-    graph = recorder.close_over_bases(region, name, inputs, [*outputs, *written])
+    graph = recorder.close_over_bases(region, name, inputs, [*outputs, *escapes.outputs, *written])
     for x in formals:
         for alias in x.storage.aliases:
             alias.aliases.discard(x.storage)
     closed_over = list(graph.inputs[len(inputs) :])
     graph = simplify(functionalize_block(graph), speculates=False)
-    return Isolated(tracer, graph, formals, closed_over, result, leaves, written)
+    return Isolated(tracer, graph, originals, closed_over, result, leaves, escapes, written)
+
+
+def _untransformed(
+    recorder: Recorder, region: Region, inputs: Sequence[Value], originals: Sequence[Traced]
+) -> None:
+    """The function raises, so it runs as it is up to there: under vmap, on the first example."""
+    for root, original in zip(inputs, originals):
+        term = original.term
+        if len(term.shape) > len(root.shape):
+            first = term.slice(0, 0, minimum(term.shape[0], 1))
+            term = first.reduce(np.add if is_float(term.dtype) else np.bitwise_or, [0])
+        recorder.add_node(ops.Copy(), [term.value], [root])
+    recorder.absorb(region)
+    for root, original in zip(inputs, originals):
+        if root in recorder.written:
+            is_mapped = original.ndim > len(root.shape)
+            (original[:1] if is_mapped else original).write(Term(recorder, root))
 
 
 def written_outside(

@@ -46,6 +46,7 @@ class Transparent:
     """A wrapper that the tracer looks through: it calls `__wrapped__` instead."""
 
     __wrapped__: Any
+    _budget: Any
 
 
 class Transformation:
@@ -177,6 +178,14 @@ class Method:
         return hash((self.__func__, self._first))
 
 
+class Wrapper(Method):
+    """A compiled function, called inside another."""
+
+    def __init__(self, function: Any, real: Transparent, source: Source) -> None:
+        super().__init__(function)
+        self._real, self._source = real, source
+
+
 class Instance(StandIn):
     """An object of any other class: one from outside, or one that the program made."""
 
@@ -258,7 +267,7 @@ def writes_outside(what: str) -> RefcompError:
 
 
 _STAND_INS = "Traced HostScalar ScalarInput Foreign StandIn Handle Function Method Instance Super"
-_STAND_INS += " RunTimeInt Condition Affine Counted"
+_STAND_INS += " Wrapper RunTimeInt Condition Affine Counted"
 _STAND_IN_NAMES = re.compile(rf"['\s.]({_STAND_INS.replace(' ', '|')}|Closure|Unusable)\b")
 
 

@@ -20,6 +20,7 @@ from refcomp.capture.objects import (
     Transformation,
     Transparent,
     Unusable,
+    Wrapper,
 )
 from refcomp.capture.pullbacks import Pullback, TracedPullback
 from refcomp.capture.sources import Guard, Source, Stage, listed
@@ -287,13 +288,13 @@ class Outside:
             return Function(self.tracer, value, source)
         if isinstance(value, Pullback):
             self.guard("{}.program is {}", source, value.program)
-            sizes, saved = (list(self.read(value, source, name)) for name in ("sizes", "saved"))
-            return TracedPullback(self.tracer, value.program, sizes, saved)
+            held = (list(self.read(value, source, name)) for name in ("sizes", "statics", "saved"))
+            return TracedPullback(self.tracer, value.program, *held)  # type: ignore[arg-type]
         if isinstance(value, Transformation):
             parts = (self.read(value, source, name) for name in ("rule", "__wrapped__", "settings"))
             return self.tracer.transformed(*parts)
         if isinstance(value, Transparent):
-            return Method(self.read(value, source, "__wrapped__"))
+            return Wrapper(self.read(value, source, "__wrapped__"), value, source)
         owner = value.__self__ if type(value) is types.BuiltinMethodType else None
         if type(owner) in (*_COPIED, dict, np.ndarray, np.ufunc):
             self.guard("{}.__name__ == {}", source, value.__name__)

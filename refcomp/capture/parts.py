@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from refcomp import trees
-from refcomp.capture.containers import MAPPINGS, is_namedtuple
+from refcomp.capture.containers import MAPPINGS, contents_of, is_namedtuple
+from refcomp.capture.escapes import arrays_in
 from refcomp.capture.objects import Function, Instance, Method, StandIn
+from refcomp.capture.state import reachable
 from refcomp.errors import RefcompError
+from refcomp.ir.types import is_float
+from refcomp.numpy_api.traced import Traced
 
 if TYPE_CHECKING:
     from refcomp.capture.tracer import Tracer
@@ -21,7 +26,7 @@ def children_of(tracer: Tracer, x: Any) -> tuple[type, dict[Any, Any]] | None:
     """The class and the parts of a container, or of a plain object."""
     cls = tracer.type_of(x) if isinstance(x, Instance | tuple) else type(x)
     if isinstance(x, Instance) and not issubclass(cls, MAPPINGS):
-        if x._source and dataclasses.is_dataclass(cls):
+        if x._source and dataclasses.is_dataclass(cls) and hasattr(cls, "__slots__"):
             return cls, {f.name: tracer.attribute(x, f.name) for f in dataclasses.fields(cls)}
         if x._source and not (cls.__new__ is object.__new__ and hasattr(x._real, "__dict__")):
             return None
@@ -65,14 +70,20 @@ Rebuild = Callable[[list[Any]], Any]
 
 @dataclass(frozen=True)
 class Outline:
-    """The structure of a tree, without anything of the trace in it."""
+    """The structure of a tree."""
 
     cls: type | None  # None for a leaf
     children: dict[Any, Any]
-    other: Any = None  # a leaf's number, or what a registered class keeps besides its children
+    other: Any = None  # a leaf's number, or what a class keeps besides its children
+
+    def with_statics(self, change: Callable[[Any], Any]) -> Outline:
+        children = {key: child.with_statics(change) for key, child in self.children.items()}
+        is_static = self.cls is not None and self.other is not None
+        return Outline(self.cls, children, change(self.other) if is_static else self.other)
 
 
-def _opened(tracer: Tracer, tree: Any) -> tuple[type, dict[Any, Any], Any] | None:
+def opened(tracer: Tracer, tree: Any) -> tuple[type, dict[Any, Any], Any] | None:
+    """The class, the children and the rest of an inner node of a tree."""
     cls = tracer.type_of(tree)
     if functions := trees.registered(cls):
         children, static = tracer.call(_lifted(tracer, functions[0]), (tree,), {})
@@ -80,13 +91,23 @@ def _opened(tracer: Tracer, tree: Any) -> tuple[type, dict[Any, Any], Any] | Non
     if tree is None:
         return cls, {}, None
     is_tree = issubclass(cls, tuple | list | dict) or dataclasses.is_dataclass(cls)
-    return (*found, None) if is_tree and (found := children_of(tracer, tree)) else None
+    if not (is_tree and (found := children_of(tracer, tree))):
+        return None
+    if not dataclasses.is_dataclass(cls):
+        return *found, None
+    rest = found[1]
+    fields = {f.name: rest.pop(f.name) for f in dataclasses.fields(cls) if f.name in rest}
+    return cls, fields, rest or None
 
 
 def _closed(tracer: Tracer, cls: type, children: dict[Any, Any], static: Any) -> Any:
     if functions := trees.registered(cls):
         return tracer.call(_lifted(tracer, functions[1]), (static, list(children.values())), {})
-    return None if cls is type(None) else rebuilt(tracer, cls, children)
+    return (
+        None
+        if cls is type(None)
+        else rebuilt(tracer, cls, children | (tracer.containers.whole(static) or {}))
+    )
 
 
 def _lifted(tracer: Tracer, function: Any) -> Any:
@@ -94,7 +115,7 @@ def _lifted(tracer: Tracer, function: Any) -> Any:
 
 
 def outline(tracer: Tracer, tree: Any, number: Callable[[Any], Any]) -> Outline:
-    if (found := _opened(tracer, tree)) is None:
+    if (found := opened(tracer, tree)) is None:
         return Outline(None, {}, number(tree))
     return Outline(found[0], {k: outline(tracer, x, number) for k, x in found[1].items()}, found[2])
 
@@ -112,7 +133,7 @@ def in_outline_order(
     """Each leaf of a tree of that structure, with the outline's number for it."""
     if shape.cls is None:
         return [(tree, shape.other)]
-    if (found := _opened(tracer, tree)) is None or found[1].keys() != shape.children.keys():
+    if (found := opened(tracer, tree)) is None or found[1].keys() != shape.children.keys():
         raise RefcompError(
             f"{what} must have the structure of {whose}.", "Give a value for each array in that."
         )
@@ -125,6 +146,37 @@ def flatten(tracer: Tracer, tree: Any) -> tuple[list[Any], Rebuild]:
     leaves: list[Any] = []
     shape = outline(tracer, tree, leaves.append)
     return leaves, lambda given: from_outline(tracer, shape, iter(given))
+
+
+def besides_arrays(tracer: Tracer, tree: Any) -> list[Any]:
+    """The other leaves of a tree, and its static parts."""
+    found: list[Any] = []
+    outline(tracer, tree, found.append).with_statics(found.append)
+    return [x for x in found if not isinstance(x, Traced)]
+
+
+def require_tree(tracer: Tracer, tree: Any, what: str) -> None:
+    """Computed floats that are not leaves would be passed over."""
+    hidden = arrays_in(*besides_arrays(tracer, tree))
+    if any(is_float(x.dtype) and not x.storage.is_input for x in hidden):
+        raise RefcompError(
+            f"{what} holds arrays in an object that is not a tree.",
+            "Use a tuple, a dict or the fields of a dataclass, or rc.register_pytree.",
+        )
+
+
+@contextlib.contextmanager
+def unchanged(copy: Any, original: Any) -> Iterator[None]:
+    """A transformed function is given a copy of a tree, so the caller would miss a change to it."""
+    shared = reachable([original])
+    own = [x for key, x in reachable([copy]).items() if key not in shared]
+    before = [(x, contents_of(x)) for x in own if isinstance(x, dict | list)]
+    yield
+    if any(list(map(id, contents_of(x))) != list(map(id, was)) for x, was in before):
+        raise RefcompError(
+            "This transformed function changes a list, a dict or an object that it is passed.",
+            "Change a copy of it, or write into the array with x[...] = y.",
+        )
 
 
 def name_of(function: Any) -> str:

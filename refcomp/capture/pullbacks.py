@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from refcomp.capture.state import Reaches
 from refcomp.ir.graph import Graph, Value
 from refcomp.ir.types import Kind
 from refcomp.numpy_api.traced import Traced, integer
@@ -21,15 +22,15 @@ class Backward:
 
     graph: Graph  # takes the saved arrays, then a cotangent for each float result
     variables: list[Variable]  # its free ones
-    named: list[Value]  # the arrays that its hooks write to
+    named: list[Value]  # stand for the arrays that its hooks write to
     is_input: list[bool]  # of each saved array
     result: Any  # the result's tree, with a number for each leaf: that of its cotangent, or -1
-    primals: Any  # the arguments' tree, with a number for each leaf
+    primals: Any  # the arguments' tree, with a number for each static part
     gradients: list[tuple[Kind, tuple[int, ...]]]  # the kind and the memory order of each
     compiled: Any = None  # for the runtime
 
-    def pullback(self, sizes: tuple[int, ...], *saved: Any) -> Any:
-        return Pullback.concrete(self, sizes, saved)
+    def pullback(self, sizes: tuple[int, ...], statics: tuple[Any, ...], *saved: Any) -> Any:
+        return Pullback.concrete(self, sizes, statics, saved)
 
 
 class Pullback:
@@ -37,8 +38,10 @@ class Pullback:
 
     concrete: Callable[..., Pullback]  # the runtime's subclass
 
-    def __init__(self, program: Backward, sizes: tuple[int, ...], saved: tuple[Any, ...]) -> None:
-        self.program, self.sizes, self.saved = program, sizes, saved
+    def __init__(
+        self, program: Backward, sizes: Sequence[int], statics: Sequence[Any], saved: Sequence[Any]
+    ) -> None:
+        self.program, self.sizes, self.statics, self.saved = program, sizes, statics, saved
 
     @property
     def saved_bytes(self) -> int:
@@ -48,13 +51,19 @@ class Pullback:
 
 
 @dataclass(eq=False)
-class TracedPullback:
+class TracedPullback(Reaches):
     tracer: Tracer
     program: Backward
     sizes: list[Any]
+    statics: list[Any]  # what the classes in the arguments' tree keep besides their children
     saved: list[Any]  # the saved arrays, and then the named ones
     # For a saved input: its own stand-in, and how often that had been written when it was saved.
     originals: dict[int, tuple[Traced, int]] = field(default_factory=dict)
+
+    __stands_for__ = Pullback
+
+    def reached(self) -> Iterable[Any]:
+        return *self.sizes, *self.statics, *self.saved, *(x for x, _ in self.originals.values())
 
     def __call__(self, cotangent: Any, /) -> Any:
         from refcomp.capture.gradients import call_pullback

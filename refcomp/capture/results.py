@@ -58,10 +58,8 @@ class Results:
         if isinstance(x, Traced):
             return self._array(x)
         if isinstance(x, TracedPullback):
-            return listed(
-                "{}({}, *)",
-                [x.program.pullback, *map(self.build, [tuple(x.sizes), *x.to_return()])],
-            )
+            parts = tuple(x.sizes), tuple(x.statics), *x.to_return()
+            return listed("{}(*)", [x.program.pullback, *map(self.build, parts)])
         if isinstance(x, Handle):
             return x._target
         if cls in (tuple, list):
@@ -108,6 +106,7 @@ class Results:
         return Source("int({})", (self._output(recorder.nodes[-1].result, Layout((), ())),))
 
     def _output(self, value: Value, layout: Layout) -> Source:
+        self._tracer.recorder.require_in_scope(value)
         self.outputs.append(value)
         self.layouts.append(layout)
         return Source(f"{{}}[{len(self.outputs) - 1}]", (OUTPUTS,))

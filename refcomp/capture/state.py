@@ -53,6 +53,11 @@ def reachable(roots: Iterable[Any]) -> dict[int, Any]:
     return found
 
 
+def held_by(roots: Iterable[Any]) -> list[Any]:
+    """The roots, and everything in what they reach."""
+    return [*roots, *(part for x in reachable(roots).values() for part in _parts(x) or ())]
+
+
 def _parts(x: Any) -> Iterable[Any] | None:
     match x:
         case Scope():

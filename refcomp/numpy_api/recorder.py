@@ -122,12 +122,17 @@ class Recorder(Builder):
 
     def _admit(self, node: Node) -> None:
         self.count += 1
-        if self.ended and not self.ended.isdisjoint([*node.operands, *node.variables]):
-            raise RefcompError(
-                "This uses a value from inside a branch or a loop that has ended.",
-                "Assign it to a variable there, and not to something a function closes over.",
-            )
+        if self.ended:
+            self.require_in_scope(*node.operands, *node.variables)
         self.regions[-1].define(*node.results)
+
+    def require_in_scope(self, *used: Value | Variable) -> None:
+        if not self.ended.isdisjoint(used):
+            raise RefcompError(
+                "This uses a value from inside a branch, a loop or a transform that has ended.",
+                "Assign it to a variable there or return it, and do not leave it in something "
+                "that a function closes over.",
+            )
 
     @contextlib.contextmanager
     def inside(self, region: Region) -> Iterator[None]:

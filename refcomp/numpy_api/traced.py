@@ -77,8 +77,8 @@ class Disagreement(RefcompError):
 class StaleCopy(Disagreement):
     def __init__(self, verb: str, *_: Any) -> None:
         super().__init__(
-            f"This line {verb} an array that shares its memory with another one after a branch or "
-            "a loop, and one of the two is written to.",
+            f"This line {verb} an array that shares its memory with another one after a branch, "
+            "a loop or a transform, and one of the two is written to.",
             "Use .copy() where the array is chosen or handed on, or write inside the branch.",
         )
 
@@ -132,6 +132,10 @@ class Traced:
 
     def suggest_name(self, name: str) -> None:
         self._value.name = self._value.name or name
+
+    def become(self, other: Traced) -> None:
+        Traced.__init__(self, self.recorder, other.storage, other.steps, other._value)
+        self.is_view = other.is_view
 
     def through(self, *steps: Step) -> Traced:
         """A view: another object, the same memory."""
@@ -258,6 +262,10 @@ class Condition(Traced):
         super().__init__(plain.recorder, plain.storage)
         self.if_true, self.if_false = if_true, if_false
 
+    def become(self, other: Traced) -> None:
+        super().become(other)
+        self.if_true = self.if_false = ()
+
 
 class RunTimeInt(Traced):
     """A Python int that depends on the data, or on the index of a loop."""
@@ -274,6 +282,9 @@ class RunTimeInt(Traced):
 
     def suggest_name(self, name: str) -> None:
         pass
+
+    def become(self, other: Traced) -> None:
+        self._size = other.as_size()
 
     def as_size(self) -> Size:
         return self._size

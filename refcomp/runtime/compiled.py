@@ -195,6 +195,10 @@ class BoundCompiled(Transparent):
         return types.MethodType(self.__func__.__wrapped__, self.__self__)
 
     @property
+    def _budget(self) -> Budget:
+        return self.__func__._budget  # type: ignore[no-any-return]
+
+    @property
     def __doc__(self) -> str | None:  # type: ignore[override]
         return self.__func__.__doc__
 

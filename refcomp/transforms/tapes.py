@@ -120,6 +120,10 @@ class Top:
             self.builder, self.saved(place, Type(INT64, ()), make), Variable("at", 0, GREATEST)
         )
 
+    def is_at_hand(self, value: Value) -> bool:
+        """Whether asking for it puts nothing more on a tape."""
+        return True
+
     def restore(self, earlier: Value, value: Value, later: Value) -> None:
         """`value` is the array `later` put back as `earlier`."""
 
@@ -237,7 +241,20 @@ class Block(Top):
             self._free[value] = bool(
                 node and isinstance(node.op, cheap) and all(map(self._is_free, node.operands))
             )
+            # A small part is no reason for a block around this one to tape the whole.
+            if node and isinstance(node.op, ops.View | ops.Gather):
+                whole = node.operands[0]
+                self._free[value] &= not _is_small(value.shape, whole) or self.is_at_hand(whole)
         return self._free[value]
+
+    def is_at_hand(self, value: Value) -> bool:
+        if value in self.now or value in self._known:
+            return True
+        if value in self.passed:
+            return self.outer.is_at_hand(self.passed[value])
+        if (node := self.producers.get(value)) and isinstance(node.op, ops.View):
+            return self.is_at_hand(node.operands[0])
+        return self._is_free(value)
 
     def _taped(self, value: Value) -> Value:
         node = self.producers.get(value)
