@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -62,6 +63,11 @@ def arguments(call: Any) -> list[Any]:
         views = {"t": a.T.copy().T, "r": a[::-1].copy()[::-1], "s": a.repeat(2, -1)[..., ::2]}
         arrays.append(arrays[0] if layout == "=" else views.get(layout, a))
     return [*arrays, j, k]
+
+
+def mapped(function: Function) -> Function:
+    """A program's own `rc.vmap`, as a loop. The compiled program gets the real one."""
+    return lambda *arrays: np.stack([function(*row) for row in zip(*arrays)])
 
 
 def along(function: Function, point: Sequence[Any], direction: Sequence[Any], order: int) -> Any:
@@ -136,6 +142,7 @@ class Trial:
 
     def __init__(self, program: Function, case: Case, backend: str) -> None:
         self.program, self.case = program, case
+        program = types.FunctionType(program.__code__, program.__globals__ | {"mapped": rc.vmap})
         self.names = names = case.transform.split("-")
         self.is_second = len(names) == 2 and "vmap" not in names
 

@@ -3,7 +3,7 @@
 from conformance.fuzz.control.expressions import WHOLE_NUMBERS
 from conformance.fuzz.control.scope import RAGGED, SCALAR, Grammar
 
-# `@` is an operand, and `#` one that appears twice.
+# `@` is an operand, and every `#` in a form is the same one.
 _UNARY = (
     *(f"np.{name}(@)" for name in ("sin", "cos", "tanh", "arctan", "arcsinh", "abs", "deg2rad")),
     *(f"np.{name}(np.sin(@))" for name in ("exp", "exp2", "expm1", "sinh", "cosh", "tan")),

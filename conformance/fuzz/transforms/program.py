@@ -2,15 +2,16 @@
 
 import inspect
 from dataclasses import dataclass
+from typing import Any
 
 from conformance.fuzz.program import DOCUMENTED_REFUSALS, ORACLE, PRELUDE, Finding, Program
 from conformance.fuzz.transforms import claims
-from conformance.judge import PASSED, Outcome, Verdict, quiet, unexpected
+from conformance.judge import PASSED, Outcome, Verdict, emitter_engine, observe, quiet, unexpected
 from conformance.source import load
 
 # The script has the text of `claims` in place of this.
-HEADER = "from conformance.fuzz.transforms.claims import arguments\nimport refcomp as rc\n"
-_REFUSALS = (*DOCUMENTED_REFUSALS, "size depends on the data", "size depends on its data")
+HEADER = "from conformance.fuzz.transforms.claims import arguments, mapped, rc\n"
+_ALIASING = "shares its memory with another one"
 _DRIVER = """
 trial = Trial(program, {case}, {backend!r})
 for calls in trial.runs({calls}):
@@ -40,7 +41,7 @@ class TransformedProgram(Program):
         return f"{inspect.getsource(claims)}\n{self.source.removeprefix(HEADER)}\n{driver}"
 
     def _verdict(self, backend: str) -> Verdict:
-        trial = claims.Trial(load(f"{PRELUDE}\n\n{self.source}")["program"], self.case, backend)
+        trial = claims.Trial(self._function(), self.case, backend)
         verdict = Verdict(Outcome.SKIPPED)
         for number, calls in enumerate(trial.runs(self.calls), start=1):
             where = f"{self.case.transform}, call {number}"
@@ -50,12 +51,22 @@ class TransformedProgram(Program):
                 continue
             except Exception as error:
                 found = unexpected(error)
-                is_documented = any(words in found.detail for words in _REFUSALS)
-                is_excused = found.outcome is Outcome.REFUSED and is_documented
-                outcome = Outcome.EXCUSED if is_excused else found.outcome
+                outcome = Outcome.EXCUSED if self._excuses(found, calls[0]) else found.outcome
                 return Verdict(outcome, f"{where}: {found.detail}")
             if wrong:
                 detail = f"{where}: {wrong.subject} is {wrong.actual}, not {wrong.expected}"
                 return Verdict(Outcome.WRONG, detail)
             verdict = PASSED
         return verdict
+
+    def _function(self) -> Any:
+        return load(f"{PRELUDE}\n\n{self.source}")["program"]
+
+    def _excuses(self, verdict: Verdict, call: Any) -> bool:
+        """A refusal over aliases is documented only if it is not the transform that causes it."""
+        if verdict.outcome is not Outcome.REFUSED:
+            return False
+        if _ALIASING in verdict.detail:
+            compiled = emitter_engine(ORACLE, dynamic=True)(self._function())
+            return _ALIASING in str(observe(compiled, claims.arguments(call)).error)
+        return any(words in verdict.detail for words in DOCUMENTED_REFUSALS)

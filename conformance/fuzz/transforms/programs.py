@@ -40,6 +40,7 @@ _SIMPLE: dict[Statement, int] = {
     simple.narrow: 1,
     statements.write: 10,
     statements.recur: 10,
+    statements.hook: 1,
 }
 _PYTHON: dict[Statement, int] = {
     python_flow.branch: 7,
@@ -53,6 +54,7 @@ _PYTHON: dict[Statement, int] = {
     python_flow.search: 1,
     python_flow.call: 1,
     statements.checkpoint: 2,
+    statements.map_rows: 2,
 }
 _HIGHER_ORDER: dict[Statement, int] = {
     higher_order.cond: 4,
@@ -61,15 +63,25 @@ _HIGHER_ORDER: dict[Statement, int] = {
     higher_order.scan: 4,
     statements.associative_scan: 4,
     statements.checkpoint: 4,
+    statements.map_rows: 4,
 }
-_FAMILIES = {
+_FAMILIES: dict[str, dict[Statement, int]] = {
     "values": _SIMPLE,
     "python": _SIMPLE | _PYTHON,
+    # What a loop overwrites and hands on is what the backward pass has to restore.
+    "carries": {
+        **dict.fromkeys([simple.swap, simple.snapshot, simple.view, simple.write], 2),
+        **dict.fromkeys([python_flow.branch, python_flow.jump, python_flow.while_loop], 2),
+        statements.checkpoint: 1,
+        statements.recur: 3,
+        python_flow.for_range: 6,
+        statements.write: 10,
+    },
     "higher-order": _SIMPLE | _HIGHER_ORDER,
     "mixed": _SIMPLE | _PYTHON | _HIGHER_ORDER,
 }
 # Mostly small, since each element is one more chance of being near a kink.
-_SIZES = (1, 2, 2, 3, 3, 3, 4, 4, 5, 5, 6, 7, 9, 17, 33)
+_SIZES = (0, 1, 2, 2, 3, 3, 3, 4, 4, 5, 5, 6, 7, 9, 17, 33)
 _CALLS = 3
 _RETURN = "return <results>"
 
@@ -120,10 +132,10 @@ def _calls(random: Random, case: Case, may_alias: bool) -> list[tuple[Any, ...]]
 
 
 def _source(random: Random, case: Case, copied: list[bool]) -> str:
-    family = random.choice([*_FAMILIES, "python"])
+    family = random.choice(list(_FAMILIES))
     tried = [each for each, weight in _FAMILIES[family].items() for _ in range(weight)]
     scope = Scope(random, SMOOTH, tried, by_value=False, returns=lambda scope: _RETURN)
-    scope.is_terse = scope.one_in(2)
+    scope.is_terse = family == "carries" or scope.one_in(2)
     lines = ["n, m = len(x), len(z)"]
     for name, type, is_copied in zip("xyzw", ["n", "n", "m", "nm"], copied):
         scope.variables.append(Variable(name, type, Role.OWNER if is_copied else Role.FIXED))

@@ -75,3 +75,24 @@ def checkpoint(scope: Scope) -> str:
     lines = body(inner), f"return {listed([fresh(inner, type) for type in returned])}"
     results = listed([scope.declare(type) for type in returned])
     return f"{suite(header, *lines)}\n{results} = rc.checkpoint({name})({listed(arguments)})"
+
+
+def map_rows(scope: Scope) -> str:
+    """`rc.vmap` inside the program, so that it nests and closes over what a loop carries."""
+    require(scope.depth < MAX_DEPTH)
+    name, inner = scope.name("each"), scope.function()
+    size, other = scope.choose([("n", "m"), ("m", "n")])
+    inner.writes_outer = False
+    rows = fill(scope, "{array:ab} * 1, {array:a}", size, depth=1)
+    header = f"def {name}({inner.declare(other)}, {inner.declare(SCALAR)})"
+    statements, type = body(inner), scope.choose([SCALAR, other])
+    definition = suite(header, statements, f"return {fresh(inner, type)}")
+    result = scope.declare(size if type == SCALAR else "nm")
+    return f"{definition}\n{result} = mapped({name})({rows}){'.T' * (type == 'n')}.copy()"
+
+
+def hook(scope: Scope) -> str:
+    """The hook leaves the gradient as it is, so that differences still give it."""
+    type = scope.choose([SCALAR, *SHAPES])
+    value, answer = fresh(scope, type), scope.choose(["g * 1", "None"])
+    return f"{scope.declare(type)} = rc.on_grad({value}, lambda g: {answer})"
