@@ -43,24 +43,47 @@ def base_values(graph: Graph) -> dict[Value, Value]:
 
 
 def remove_idle_copies(graph: Graph) -> Graph:
-    """Afterwards a copy is left only of what may be written to, or of a view if the copy may be.
+    """Afterwards a copy is left only if it outlives a write to its source, or is written itself.
 
     Of copies of views of copies, every other one stays, so that no chain of steps grows long.
     """
-    bases = base_values(graph)
-    writes = ops.Update | ops.Scatter | ops.Commit
-    updated = {n.operands[0] for n in graph.nodes if isinstance(n.op, writes)}
-    for node in graph.nodes:
-        if isinstance(node.op, ops.Cond | ops.Loop):
-            updated.update(node.operands[: getattr(node.op, "carries", None)])
+    if not any(type(node.op) is ops.Copy for node in graph.nodes):
+        return graph
+    bases, written, needed = base_values(graph), _first_writes(graph), _last_needs(graph)
     idle = set()
     for node in graph.nodes:
         if type(node.op) is ops.Copy:
             source = bases.get(node.operands[0], node.operands[0])
-            is_written = source in updated or (node.result in updated and node.operands[0] in bases)
-            if not is_written and source not in idle:
+            if node.result in written:
+                is_kept = source in written or node.operands[0] in bases
+            else:
+                is_kept = source in written and written[source] <= needed.get(node.result, -1)
+            if not is_kept and source not in idle:
                 idle.add(node.result)
     return rewrite(graph, lambda _, node: node.operands[0] if idle & set(node.results) else None)
+
+
+def _first_writes(graph: Graph) -> dict[Value, int]:
+    """For each value whose memory may be written to, the position of the first such node."""
+    positions: dict[Value, int] = {}
+    for position, node in reversed(list(enumerate(graph.nodes))):
+        if isinstance(node.op, ops.Update | ops.Scatter | ops.Commit):
+            positions[node.operands[0]] = position
+        elif isinstance(node.op, ops.Cond | ops.Loop):
+            carries = node.operands[: getattr(node.op, "carries", None)]
+            positions.update(dict.fromkeys(carries, position))
+    return positions
+
+
+def _last_needs(graph: Graph) -> dict[Value, int]:
+    """The last position at which each value may be read, if all that can be fused is fused."""
+    positions = dict.fromkeys(graph.outputs, len(graph.nodes))
+    for position, node in reversed(list(enumerate(graph.nodes))):
+        if not isinstance(node.op, ops.Matmul | ops.Update | ops.Scatter | ops.Control):
+            position = max([position, *(positions.get(x, -1) for x in node.results)])
+        for operand in node.operands:
+            positions[operand] = max(positions.get(operand, -1), position)
+    return positions
 
 
 def join_views(graph: Graph) -> Graph:

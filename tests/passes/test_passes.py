@@ -106,3 +106,22 @@ def test_a_graph_prints_with_the_users_names_and_lines():
     assert text.startswith("graph centred(data: f32[4, 6]):")
     assert "peak: f32[4] = maximum.reduce(data, axes=(1,))" in text
     assert f"# test_passes.py:{line}" in text
+
+
+def test_a_copy_stays_only_if_it_may_be_read_after_its_source_is_written():
+    def before(x):
+        product = x.copy() @ x.T
+        x[1:] += 1
+        return product
+
+    def after(x):
+        old = x.copy()
+        x[1:] += 1
+        return old @ x.T
+
+    def fused_into_the_write(x):
+        x -= x[:, 0].copy()[:, None] * 2
+
+    for function, copies in ((before, 0), (after, 1), (fused_into_the_write, 1)):
+        assert names(function, X.copy()).count("copy") == copies
+        same(function, (X,), backend="c")
