@@ -11,36 +11,44 @@ from refcomp.shapes.affine import Size, maximum
 
 ALIGNMENT = 64  # a cache line, so that two threads never write to the same one through two buffers
 
+Span = tuple[int, int]
+
 
 def plan_memory(steps: Sequence[Step]) -> tuple[dict[Buffer, Size], Size]:
-    """The offset of each temporary, and the size of the block: first fit, in order of first use.
+    """The offset of each temporary, and the size of the block. Those of symbolic size come last."""
+    spans = _lifetimes(steps)
+    sizes = {buffer: size for buffer in spans if isinstance(size := _bytes(buffer), int)}
+    fixed = _largest_first(sizes, spans)
+    total = max((fixed[buffer] + size for buffer, size in sizes.items()), default=0)
+    symbolic, further = _like_for_like({b: span for b, span in spans.items() if b not in sizes})
+    offsets: dict[Buffer, Size] = {buffer: fixed[buffer] for buffer in sizes}
+    return offsets | {b: total + at for b, at in symbolic.items()}, total + further
 
-    Those of symbolic size come after the others. Each can take the place of one of its own size.
-    """
-    events: dict[int, tuple[list[Buffer], list[Buffer]]] = defaultdict(lambda: ([], []))
-    for buffer, ends in _lifetimes(steps).items():
-        for which, position in enumerate(ends):
-            events[position][which].append(buffer)
-    fixed: dict[Buffer, int] = {}
-    symbolic: dict[Buffer, Size] = {}
-    alive: dict[Buffer, tuple[int, int]] = {}
-    vacant: dict[Size, list[Size]] = defaultdict(list)
-    total = 0
-    further: Size = 0
-    for _, (born, dying) in sorted(events.items()):
-        for buffer in born:
-            if isinstance(size := _bytes(buffer), int):
-                start = fixed[buffer] = _first_gap(sorted(alive.values()), size)
-                alive[buffer] = (start, start + size)
-                total = max(total, start + size)
-            elif vacant[size]:
-                symbolic[buffer] = vacant[size].pop()
-            else:
-                symbolic[buffer], further = further, further + size
-        for buffer in dying:
-            if alive.pop(buffer, None) is None:
-                vacant[_bytes(buffer)].append(symbolic[buffer])
-    return {**fixed, **{b: total + at for b, at in symbolic.items()}}, total + further
+
+def _largest_first(sizes: dict[Buffer, int], spans: dict[Buffer, Span]) -> dict[Buffer, int]:
+    """First fit. In order of first use, small ones would split the gaps that large ones leave."""
+    offsets: dict[Buffer, int] = {}
+    placed: list[tuple[int, int, int, int]] = []
+    for buffer in sorted(sizes, key=lambda buffer: -sizes[buffer]):
+        first, last = spans[buffer]
+        taken = [(low, high) for born, dies, low, high in placed if born <= last and first <= dies]
+        start = offsets[buffer] = _first_gap(sorted(taken), sizes[buffer])
+        placed.append((first, last, start, start + sizes[buffer]))
+    return offsets
+
+
+def _like_for_like(spans: dict[Buffer, Span]) -> tuple[dict[Buffer, Size], Size]:
+    """Each can take the place of one of its own size, since sizes that differ have no order."""
+    offsets: dict[Buffer, Size] = {}
+    tenants: dict[Size, dict[Size, int]] = defaultdict(dict)  # by size and offset, their last step
+    total: Size = 0
+    for buffer, (first, last) in sorted(spans.items(), key=lambda pair: pair[1][0]):
+        places = tenants[size := _bytes(buffer)]
+        vacant = [offset for offset, until in places.items() if until < first]
+        offsets[buffer] = max(vacant, key=places.__getitem__, default=total)
+        places[offsets[buffer]] = last
+        total += 0 if vacant else size
+    return offsets, total
 
 
 def _bytes(buffer: Buffer) -> Size:

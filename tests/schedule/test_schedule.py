@@ -200,3 +200,11 @@ def test_a_copy_outlives_a_scatter_that_is_done_in_a_wider_dtype(dtype, emitter)
         return saved, a[i]
 
     same(function, (np.zeros(5, dtype), np.array([1, 1])), backend=emitter)
+
+
+def test_a_small_temporary_does_not_split_the_room_of_large_ones(emitter):
+    def widening(x, a, b, c, d):
+        return x @ a @ b @ c @ d
+
+    found = explain(widening, emitter, (256, 8), (8, 32), (32, 16), (16, 64), (64, 8))
+    assert found.peak_bytes == 256 * (16 + 64) * 4
