@@ -116,6 +116,7 @@ class _Planner:
         self.stored_later = must_be_stored(
             replace(self.rest, nodes=(*(n for n in early if isinstance(n.op, ops.View)), *late))
         )
+        self.long_lived = _read_across_products(remove_dead_nodes(self.forward))
         self.hooked = self._hooked_region_outputs()
 
     def _hooked_region_outputs(self) -> set[Value]:
@@ -172,7 +173,8 @@ class _Planner:
             return 0
         if isinstance(self.producers[value].op, ops.View):
             return INFINITE
-        return (nbytes(value) + 1) * (1 if value in self.stored_anyway else 2)
+        is_stored = value in self.stored_anyway or value in self.long_lived
+        return (nbytes(value) + 1) * (1 if is_stored else 2)
 
     def behind(self, values: Iterable[Value], saved: Collection[Value]) -> dict[Node, None]:
         """The nodes that have to run to get these from what is saved."""
@@ -236,6 +238,21 @@ class _Planner:
             for n in regions
         ]
         return "\n".join(lines)
+
+
+def _read_across_products(graph: Graph) -> set[Value]:
+    """Values that are read both before and after a matrix product, and so by several kernels.
+
+    The schedule stores those. To rebuild a residual stream from every earlier layer is quadratic.
+    """
+    first: dict[Value, int] = {}
+    found, products, bases = set(), 0, base_values(graph)
+    for node in graph.nodes:
+        for operand in (bases.get(x, x) for x in node.operands):
+            if first.setdefault(operand, products) < products:
+                found.add(operand)
+        products += isinstance(node.op, ops.Matmul)
+    return found
 
 
 def _split(joint: Graph, inputs: int, outputs: int) -> tuple[tuple[Node, ...], tuple[Node, ...]]:

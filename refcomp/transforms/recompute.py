@@ -7,8 +7,9 @@ those as the budget allows, evenly spaced, and computes the others once more whe
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from operator import itemgetter
 
 from refcomp.ir import ops
 from refcomp.ir.cloning import Cloner
@@ -79,7 +80,7 @@ class _Rebuilder:
         costly = [
             x for node in nodes for x in node.results if x in self.weights and x not in self.held
         ]
-        kept = self._worth_holding(costly, position)
+        kept = self._worth_holding(costly, nodes, position)
         if len(kept) < len(costly):  # the next time is not to be merged with this one
             self.barriers = {}
         made: dict[Value, Value] = {}
@@ -103,16 +104,27 @@ class _Rebuilder:
                 pending += node.operands
         return sorted(found, key=self.order.__getitem__)
 
-    def _worth_holding(self, costly: list[Value], position: int) -> list[Value]:
-        """The last is needed now, and those just before it soon."""
-        if not costly:
-            return []
+    def _worth_holding(self, costly: list[Value], nodes: list[Node], position: int) -> list[Value]:
+        """Evenly spaced cuts in half of the room, and in the rest what is needed soonest."""
         alive = (x for x in self.held if self.last_use.get(x, -1) >= position)
         room = self.room - sum(self.weights.get(x, 0) for x in alive)
-        for gap in range(1, len(costly) + 1):
-            if sum(self.weights[x] for x in costly[::-gap]) <= room:
+        if not costly or self._bytes(costly) <= room:
+            return costly
+        cuts = [(self._bytes(cut), cut) for cut in reversed(_cuts(costly, nodes))]
+        for gap in range(2, len(cuts) + 2):
+            stretches = (cuts[k : k + gap] for k in range(gap // 2, len(cuts) - gap // 2, gap))
+            kept = {x: None for each in stretches for x in min(each, key=itemgetter(0))[1]}
+            if self._bytes(kept) <= room / 2:
                 break
-        return costly[::-gap]
+        kept[costly[-1]] = None
+        room -= self._bytes(kept)
+        for value in reversed(costly):
+            if value not in kept and (room := room - self.weights[value]) >= 0:
+                kept[value] = None
+        return list(kept)
+
+    def _bytes(self, values: Iterable[Value]) -> int:
+        return sum(self.weights[x] for x in values)
 
     def _repeat(self, node: Node, made: dict[Value, Value]) -> None:
         self.builder.location = node.location
@@ -133,3 +145,20 @@ class _Rebuilder:
     def _is_old(self, value: Value, made: dict[Value, Value]) -> bool:
         """Whether it is held, or is a view, and so not yet behind a barrier."""
         return value not in made or isinstance(self.producers[value].op, ops.View)
+
+
+def _cuts(costly: list[Value], nodes: list[Node]) -> list[list[Value]]:
+    """After each costly value, those up to it that the later ones are computed from.
+
+    Between two residual blocks that is one array, and within a block it is several.
+    """
+    numbers = {x: number for number, x in enumerate(costly)}
+    reach: dict[Value, int] = {}
+    for node in reversed(nodes):
+        last = max(numbers.get(x, reach.get(x, -1)) for x in node.results)
+        for operand in node.operands:
+            reach[operand] = max(reach.get(operand, -1), last)
+    cuts: list[list[Value]] = [[]]
+    for number, value in enumerate(costly):
+        cuts.append([x for x in (*cuts[-1], value) if reach.get(x, -1) > number])
+    return cuts[1:]
