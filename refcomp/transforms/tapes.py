@@ -396,8 +396,10 @@ def updated_operands(node: Node) -> dict[int, int]:
         )
     pairs = sorted(set.intersection(*answers))
     is_loop = isinstance(node.op, ops.Loop)
+    sources = [j for _, j in pairs]  # of two arrays that come from one, each is a whole new one
     return {
         k: j
         for k, j in pairs
-        if node.results[k].shape == node.operands[j].shape and (j == k or not is_loop)
+        if node.results[k].shape == node.operands[j].shape
+        and (j == k if is_loop else sources.count(j) == 1)
     }

@@ -10,9 +10,10 @@ import numpy as np
 from refcomp.ir import ops
 from refcomp.ir.graph import Builder, Graph, Node, Value, subgraph
 from refcomp.ir.terms import Term
-from refcomp.ir.types import BOOL, is_float
+from refcomp.ir.types import BOOL
 from refcomp.shapes.affine import Size, variables
 from refcomp.transforms.building import Values, branch, filled, taken_by
+from refcomp.transforms.tapes import updated_operands
 from refcomp.transforms.vmap_rules import Batch, Ragged, stacked
 
 
@@ -31,19 +32,17 @@ def _inside(
 ) -> Batch:
     """For a subgraph, which uses the outer values as they are."""
     inner = replace(
-        outer, builder=builder, mask=mask, integers=dict(outer.integers), new={}, batched=set()
+        outer,
+        builder=builder,
+        mask=mask,
+        integers=dict(outer.integers),
+        new={},
+        batched=set(),
+        exposed=set(),
     )
     given, inputs = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
     inner.receive(inputs, [outer.new[x] for x in given], [x in outer.batched for x in given])
     return inner
-
-
-def _shield(batch: Batch, values: Values) -> None:
-    """An example that is masked out may compute NaN, and that must not reach a gradient."""
-    for value in values:
-        if batch.is_differentiated and is_float(value.dtype):
-            x = batch.whole(value)
-            batch.receive([value], [batch.masked(x, x.emit(ops.StopGradient(), x)).value], [True])
 
 
 def _results(batch: Batch, old: Values, is_batched: Sequence[bool]) -> list[Value]:
@@ -88,21 +87,30 @@ def _both_ways(batch: Batch, node: Node) -> None:
     if any(x.variable in variables(*y.shape) for x in node.results for y in node.results):
         raise Ragged
     test, sides = batch.term(node.operands[0]), []
+    # An array that is only written in small parts goes through one side and then the other.
+    updated = updated_operands(node)
+    arrays = {k: batch.whole(node.operands[j]).value for k, j in updated.items()}
     for graph, mask in zip(op.subgraphs, (batch.masked(test, False), batch.masked(~test, False))):
 
         def run(builder: Builder, graph: Graph = graph, mask: Term = mask) -> Values:
             side = _inside(batch, builder, mask.value, op.passed(node.operands, graph))
-            _shield(side, graph.inputs)
+            side.receive(
+                [graph.inputs[j - 1] for j in updated.values()],
+                list(arrays.values()),
+                [True] * len(arrays),
+            )
             side.run(graph)
             return [side.whole(x).value for x in graph.outputs]
 
         def skip(builder: Builder) -> Values:
             return [
-                filled(builder, 0, x.dtype, (batch.length, *x.shape)).value for x in node.results
+                arrays.get(k) or filled(builder, 0, x.dtype, (batch.length, *x.shape)).value
+                for k, x in enumerate(node.results)
             ]
 
         sides.append(branch(batch.builder, mask.reduce(np.bitwise_or).value, run, skip))
-    chosen = [_chosen(test, *pair) for pair in zip(*sides)]
+        arrays.update({k: sides[-1][k] for k in updated})
+    chosen = [arrays.get(k) or _chosen(test, *pair) for k, pair in enumerate(zip(*sides))]
     batch.receive(node.results, chosen, [True] * len(chosen))
 
 
@@ -171,10 +179,11 @@ def _until_all_are_done(batch: Batch, node: Node, op: ops.Loop) -> None:
         is_due(batch, filled(batch.builder, 1, BOOL), op.start).value,
     ]
     body, inputs = _body(batch, node, op, everyone, alive)
-    _shield(body, op.body.inputs)
     body.run(op.body)
-    pairs = zip(op.body.outputs[1:], inputs[1:])
-    carries = [_chosen(Term(body.builder, alive), body.whole(x).value, old) for x, old in pairs]
+    carries, updated = [body.whole(x).value for x in op.body.outputs[1:]], updated_operands(node)
+    for k in range(op.carries):
+        if k not in updated:  # small writes have been masked
+            carries[k] = _chosen(Term(body.builder, alive), carries[k], inputs[1 + k])
     still = is_due(body, body.term(op.body.outputs[0]), op.index + 1)
     outputs = [still.reduce(np.bitwise_or).value, *carries, still.value]
 

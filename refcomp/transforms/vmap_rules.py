@@ -13,7 +13,7 @@ from refcomp.ir import ops
 from refcomp.ir.graph import Builder, Graph, Node, Value, sizes_in
 from refcomp.ir.steps import Broadcast, Reshape, Slice, Step, Steps, Transpose
 from refcomp.ir.terms import Term
-from refcomp.ir.types import BOOL, INT64, Type
+from refcomp.ir.types import BOOL, INT64, Type, is_float
 from refcomp.shapes.affine import (
     Affine,
     Atom,
@@ -28,6 +28,7 @@ from refcomp.shapes.affine import (
     variables,
 )
 from refcomp.transforms.building import Values, filled
+from refcomp.transforms.tapes import is_undoable
 
 
 class Ragged(Exception):
@@ -49,6 +50,7 @@ class Batch:
     integers: dict[Atom, Value] = field(default_factory=dict)  # the variables that differ
     new: dict[Value, Value] = field(default_factory=dict)
     batched: set[Value] = field(default_factory=set)
+    exposed: set[Value] = field(default_factory=set)  # from outside the mask, and not yet shielded
 
     def receive(self, old: Values, new: Values, is_batched: Sequence[bool]) -> None:
         for value, given, flag in zip(old, new, is_batched, strict=True):
@@ -116,25 +118,70 @@ class Batch:
         raise NotImplementedError
 
     def run(self, graph: Graph) -> None:
+        self.exposed.update(graph.inputs)
         for node in graph.nodes:
             self.builder.location = node.location
-            is_hooked = isinstance(node.op, ops.Hook) and not self.batched.isdisjoint(node.operands)
-            if is_hooked or isinstance(node.op, ops.Control):
-                self.with_subgraphs(node)
-                continue
-            self.require_even(*(size for result in node.results for size in result.shape))
-            if self.batched.isdisjoint(node.operands) and self.integers.keys().isdisjoint(
-                node.variables
-            ):
-                results = [Value(x.type, x.name, x.variable) for x in node.results]
-                operands = tuple(self.new[operand] for operand in node.operands)
-                self.builder.nodes.append(Node(node.op, operands, tuple(results), node.location))
-                self.new.update(zip(node.results, results))
-            elif isinstance(node.op, ops.Check | ops.Raise):
-                self.error(node)
+            if self.mask is not None and self.is_differentiated:
+                self.shield(node)
+            if self.mask is not None and is_undoable(node):
+                self.masked_write(node)
             else:
-                result = self.rule(node).broadcast_to((self.length, *node.result.shape)).value
-                self.receive(node.results, [result], [True])
+                self.add(node)
+
+    def add(self, node: Node) -> None:
+        is_hooked = isinstance(node.op, ops.Hook) and not self.batched.isdisjoint(node.operands)
+        if is_hooked or isinstance(node.op, ops.Control):
+            return self.with_subgraphs(node)
+        self.require_even(*(size for result in node.results for size in result.shape))
+        is_even = self.integers.keys().isdisjoint(node.variables)
+        if is_even and self.batched.isdisjoint(node.operands):
+            results = [Value(x.type, x.name, x.variable) for x in node.results]
+            operands = tuple(self.new[operand] for operand in node.operands)
+            self.builder.nodes.append(Node(node.op, operands, tuple(results), node.location))
+            self.new.update(zip(node.results, results))
+        elif isinstance(node.op, ops.Check | ops.Raise):
+            self.error(node)
+        else:
+            result = self.rule(node).broadcast_to((self.length, *node.result.shape)).value
+            self.receive(node.results, [result], [True])
+
+    def shield(self, node: Node) -> None:
+        """An example that is masked out may compute NaN, and that must not reach a gradient.
+
+        A value is shielded where arithmetic first reads it, so a small part costs little.
+        """
+        op = node.op
+        only_moves = isinstance(op, ops.View | ops.Gather | ops.Update | ops.Control)
+        if only_moves or (isinstance(op, ops.Scatter) and op.combine in (None, np.add)):
+            self.exposed.update(node.results)
+            return
+        for value in node.operands:
+            if value in self.exposed and is_float(value.dtype):
+                x = self.whole(value)
+                self.receive([value], [self.masked(x, x.emit(ops.StopGradient(), x)).value], [True])
+                self.exposed.remove(value)
+
+    def masked_write(self, node: Node) -> None:
+        """A small write that leaves the other examples as they were."""
+        assert isinstance(op := node.op, ops.Update | ops.Scatter)
+        (base, values, *indices), steps = node.operands, op.steps
+
+        def part_of(whole: Value) -> Value:
+            part = Term(reads := Builder(node.location), whole).view(*steps).value
+            part = reads.add(ops.Gather(), part, *indices) if indices else part
+            for read in reads.nodes:
+                self.add(read)
+            return part
+
+        old = part_of(base)
+        if isinstance(op, ops.Scatter) and op.combine:
+            self.add(replace(node, results=(base := Value(base.type),)))
+            op, values = replace(op, combine=None), part_of(base)
+        mixed = self.masked(
+            self.term(values, len(old.shape)).broadcast_to(self.whole(old).shape), self.whole(old)
+        )
+        self.receive([chosen := Value(old.type)], [mixed.value], [True])
+        self.add(replace(node, op=op, operands=(base, chosen, *indices)))
 
     def rule(self, node: Node) -> Term:
         op, operands, rank = node.op, node.operands, len(node.result.shape)

@@ -135,3 +135,28 @@ def test_one_compilation_serves_all_batch_sizes():
 def test_bad_input_gets_a_clear_error(function, words):
     error = refusal(function, smooth(3, 2))
     assert all(word in error.cause for word in words), error.cause
+
+
+def some_elements(x):
+    y = x.copy()
+    for i in range(1, len(x)):
+        if y[i] > 0.5:
+            y[i] = np.sqrt(y[i] - 0.5) * y[i - 1]
+        elif y[i] < 0.2:
+            np.add.at(y, [i, i - 1, i], x[i] ** 2)
+        while y[i] > 0.3:
+            y[i] *= 0.5
+    return y.sum()
+
+
+@pytest.mark.parametrize("backend", ["numpy", "c"])
+def test_masked_writes_cost_their_own_size(backend):
+    def total(x):
+        return rc.vmap(some_elements)(x).sum()
+
+    x = np.random.default_rng(0).random((3, 200))
+    wanted = np.stack([rc.grad(some_elements)(row) for row in x])
+    result, pullback = rc.vjp(rc.compile(total, backend=backend), x)
+    np.testing.assert_allclose(result, sum(map(some_elements, x)))
+    np.testing.assert_allclose(pullback(1.0)[0], wanted)
+    assert pullback.saved_bytes < 40 * x.nbytes
