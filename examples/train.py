@@ -27,10 +27,11 @@ def new_model(vocabulary: int, context: int, width: int, layers: int) -> Model:
     random = np.random.default_rng(0)
 
     def normal(*shape: int) -> Array:
-        return 0.02 * random.standard_normal(shape, np.float32)
+        return random.standard_normal(shape, np.float32)
 
     def dense(name: str, inputs: int, outputs: int) -> Weights:
-        return {name: normal(inputs, outputs), name + "_bias": np.zeros(outputs, np.float32)}
+        matrix = normal(inputs, outputs) / math.sqrt(inputs)
+        return {name: matrix, name + "_bias": np.zeros(outputs, np.float32)}
 
     def norm(name: str) -> Weights:
         return {name: np.ones(width, np.float32), name + "_bias": np.zeros(width, np.float32)}
@@ -158,7 +159,7 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
 
         parser.add_argument(name, type=convert, default=default, help=f"{meaning} ({default})")
 
-    number("--steps", 300, lambda n: n > 0, "a number of steps, 1 or more")
+    number("--steps", 500, lambda n: n > 0, "a number of steps, 1 or more")
     number("--batch", 16, lambda n: n > 0, "a number of sequences, 1 or more")
     number("--context", 64, lambda n: n > 0, "a sequence's length, 1 or more")
     number("--layers", 2, lambda n: n > 0, "a number of blocks, 1 or more")
@@ -171,21 +172,22 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
 
 def train(options: argparse.Namespace, vocabulary: int, tokens: Array) -> Model:
     model = new_model(vocabulary, options.context, options.width, options.layers)
-    state = rc.to_device((model, zeros_like(model), zeros_like(model)), options.device)
     print(f"{sum(x.size for w in model for x in w.values()):,} weights, {len(tokens):,} characters")
+    state = model, zeros_like(model), zeros_like(model)
+    model, means, squares = rc.to_device(state, options.device)
     compiled = rc.compile(step, activation_memory_budget=options.budget)
     reported, since = 0, time.perf_counter()
-    for count, batch in zip(
-        range(1, options.steps + 1), batches(tokens, options.batch, options.context)
-    ):
-        value = compiled(*state, rc.to_device(batch, options.device), float(count), options.rate)
+    stream = batches(tokens, options.batch, options.context)
+    for count in range(1, options.steps + 1):
+        batch = rc.to_device(next(stream), options.device)
+        value = compiled(model, means, squares, batch, float(count), options.rate)
         if count in (1, options.steps) or count % 25 == 0:
             # Reading the loss waits for the device, so it comes before reading the clock.
             line = f"step {count:5}  loss {float(rc.to_numpy(value)):.4f}"
             each = 1000 * (time.perf_counter() - since) / (count - reported)
             print(f"{line} {each:8.1f} ms {'a step' if reported else 'with compiling'}", flush=True)
             reported, since = count, time.perf_counter()
-    trained: Model = rc.to_numpy(state[0])
+    trained: Model = rc.to_numpy(model)
     return trained
 
 
