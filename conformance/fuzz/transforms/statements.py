@@ -70,7 +70,7 @@ def checkpoint(scope: Scope) -> str:
     )
     name, arguments = scope.name("region"), [fresh(scope, type, 1) for type in given]
     inner = scope.function()
-    inner.writes_outer = scope.one_in(2)
+    inner.writes_outer &= scope.one_in(2)
     header = f"def {name}({listed([inner.declare(type) for type in given])})"
     lines = body(inner), f"return {listed([fresh(inner, type) for type in returned])}"
     results = listed([scope.declare(type) for type in returned])
