@@ -2,6 +2,8 @@
 
 import functools
 import itertools
+import statistics
+import timeit
 
 import numpy as np
 import pytest
@@ -10,6 +12,7 @@ import refcomp as rc
 from examples import train
 
 RATE = 3e-3
+BUDGETS = 0, 0.25, 0.5, 0.75, 1
 # The example's defaults are too small to fill a GPU.
 SIZES = {
     "default": {"batch": 16, "context": 64, "width": 128, "layers": 2},
@@ -138,7 +141,7 @@ def test_step(benchmark, record_pair, device, size, contender):
         record_pair(row, contender, seconds)
 
 
-@pytest.mark.parametrize("budget", [0, 0.25, 0.5, 0.75, 1])
+@pytest.mark.parametrize("budget", BUDGETS)
 def test_budget(benchmark, record_pair, device, size, budget):
     model, *_, batch = arguments = rc.to_device(start(size), device)
     loss = rc.compile(lambda model: train.loss(np, model, batch), activation_memory_budget=budget)
@@ -152,3 +155,11 @@ def test_budget(benchmark, record_pair, device, size, budget):
             f"{size}, budget {budget:4.2f}: saved {saved / 1e6:7.1f} MB, peak {peak / 1e6:7.1f} MB"
         )
         record_pair(row, "refcomp", seconds)
+
+
+def test_budgets_in_turn(record_pair, device, size):
+    """A machine's speed drifts by more than budgets differ, so here their steps alternate."""
+    runs = [refcomp_step(start(size), device, budget) for budget in BUDGETS]
+    rounds = [[timeit.timeit(run, number=1) for run in runs] for _ in range(100)]
+    for budget, seconds in zip(BUDGETS, zip(*rounds[1:])):
+        record_pair(f"{size}, budget {budget:4.2f}, in turn", "refcomp", statistics.median(seconds))
