@@ -138,11 +138,13 @@ def values_used(node: Node) -> Sequence[Value]:
         return node.operands[1:]
     if not (isinstance(node.op, Control) and node.op.has_effect):
         return node.operands
-    used = list(node.operands[: node.op.own_operands])
+    positions = set(range(node.op.own_operands))
     for graph in node.op.subgraphs:
         inside = {*graph.outputs, *(x for inner in graph.nodes for x in values_used(inner))}
-        used += [given for given, to in node.op.passed(node.operands, graph) if to in inside]
-    return used
+        passed = node.op.passed(node.operands, graph)
+        first = len(node.operands) - len(passed)
+        positions.update(k for k, (_, to) in enumerate(passed, first) if to in inside)
+    return [node.operands[k] for k in sorted(positions)]
 
 
 def always_goes_on(body: Graph) -> bool:
