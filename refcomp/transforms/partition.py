@@ -56,7 +56,9 @@ def partition(joint: Graph, inputs: int, outputs: int, budget: Budget) -> Partit
     return Partition(
         forward,
         backward,
-        planner.report({x: reasons.get(x, "it is a size") for x in saved}, fastest),
+        planner.report(
+            {x: reasons.get(x) or planner.why_not_recomputed(x) or "" for x in saved}, fastest
+        ),
     )
 
 
