@@ -44,3 +44,7 @@ class RefcompError(Exception):
     def __str__(self) -> str:
         place = self.location.describe() if self.location else ""
         return "\n".join(part for part in (place, self.cause, self.advice) if part)
+
+
+class UnsupportedError(RefcompError):
+    """The program needs something that its back end has declared it does not have."""
