@@ -3,6 +3,7 @@
 import itertools
 import subprocess
 import sys
+import time
 
 import numpy as np
 import pytest
@@ -37,6 +38,25 @@ def test_symbolic_sizes(timed, pytestconfig, program, contender):
     result = timed(f"dynamic {program.name}", contender, call)
     np.testing.assert_allclose(rc.to_numpy(result), program.function(np, *inputs), atol=1e-4)
     assert compiled.stats.compiles == 1
+
+
+@pytest.mark.parametrize("columns", [3, 10, 24, 32, 64, 128, 500])
+@pytest.mark.parametrize("program", SIZED, ids=lambda program: program.name)
+def test_short_symbolic_rows(record_pair, program, columns):
+    """A million elements. The two take turns, since the machine drifts by more than they differ."""
+    random = np.random.default_rng(0)
+    shapes = [(10**6 // columns, columns)[-x.ndim :] for x in program.inputs(Data(1))]
+    inputs = [random.standard_normal(shape, np.float32) for shape in shapes]
+    function = with_module(program.function, np)
+    compiled = {"refcomp": rc.compile(function, dynamic=True), "static sizes": rc.compile(function)}
+    times = {name: [] for name in compiled}
+    for _, name in itertools.product(range(100), compiled):
+        start = time.perf_counter()
+        compiled[name](*inputs)
+        times[name].append(time.perf_counter() - start)
+    for name, each in compiled.items():
+        np.testing.assert_allclose(each(*inputs), function(*inputs), atol=1e-4)
+        record_pair(f"dynamic {program.name}, rows of {columns}", name, np.median(times[name]))
 
 
 def edit_distance(a, b):

@@ -53,11 +53,6 @@ class Accumulator:
             self.code.line(f"{self.lost} += {total} - ({total} + {part}) + {part};")
         self.take(part, "")
 
-    def end_only_block(self) -> None:
-        """In place of `end_block`, where there turns out to be no other block."""
-        if self.current != self.total:
-            self.code.line(f"{self.total} = {self.current};")
-
     def is_settled(self, across_lanes: bool) -> str | None:
         """For `any` and `all`: the condition under which no further value can change the result."""
         combine, spelling = self.fold.combine, self.spelling

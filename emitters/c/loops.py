@@ -117,11 +117,20 @@ class LoopWriter(ValueWriter):
             spelling = Spelling(self.needs, lanes) if lanes else self.spelling(fold)
             accumulators.append(folds.accumulator(fold, spelling, self.code, self.namer, turns))
 
-        if accumulators and turns > folds.BLOCK_TURNS and not loop.ordered:
-            self._blocks(loop, full, accumulators, keeping)
-        elif full != "0":
+        def plain_loop() -> None:
             with self._turns(axis, lanes, "0", full):
                 self._turn(loop, accumulators, keeping)
+
+        if not accumulators or turns <= folds.BLOCK_TURNS or loop.ordered:
+            if full != "0":
+                plain_loop()
+        elif full.isdecimal():
+            self._blocks(loop, full, accumulators, keeping)
+        else:  # a row of 64 elements would spend a fifth of its time on its one block
+            with self.code.block(f"if ({full} <= {folds.BLOCK_TURNS * step})"):
+                plain_loop()
+            with self.code.block("else"):
+                self._blocks(loop, full, accumulators, keeping)
         if lanes and extent_of(axis) % step:
             with self._last_turn(lanes, full):
                 self._turn(loop, accumulators, keeping)
@@ -146,11 +155,6 @@ class LoopWriter(ValueWriter):
                 each.begin_block()
             with self._turns(loop.axis, lanes, block, stop):
                 self._turn(loop, accumulators, keeping)
-            if not full.isdecimal():  # a short row would spend much of its time on ending a block
-                with self.code.block(f"if ({full} <= {length})"):
-                    for each in accumulators:
-                        each.end_only_block()
-                    self.code.line("break;")
             for each in accumulators:
                 each.end_block()
             settled = [each.is_settled(across_lanes=lanes is not None) for each in accumulators]
@@ -175,13 +179,11 @@ class LoopWriter(ValueWriter):
 
     def _turn(self, loop: Loop, accumulators: list[folds.Accumulator], keeping: Rows) -> None:
         """One turn, which recalls what is kept. Past the end of that, it computes it again."""
-        kept, lanes = self.scope.kept, self.scope.lanes
+        kept = self.scope.kept
         recalled = [expr for expr in rows.computed_in(loop) if expr in kept]
         limit = kept[recalled[0]].limit if recalled else None
         if limit is None:
             self._compute_turn(loop, accumulators, keeping, recalled)
-        elif self.scope.active and lanes and lanes.axis == loop.axis:  # not worth two copies
-            self._compute_turn(loop, accumulators, keeping, [])
         else:
             with self._inside(f"if (RC_LIKELY({self.axes[loop.axis]} < {limit}))"):
                 self._compute_turn(loop, accumulators, keeping, recalled)
