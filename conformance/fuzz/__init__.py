@@ -1,5 +1,6 @@
 """A fuzzer of whole NumPy programs.
 
-`strategies.programs()` draws them, `Program.check` judges one, and `campaign.fuzz` runs many.
-Those are straight lines with fixed sizes. `control` draws programs that branch, loop and resize.
+`strategies` draws them, `Program.check` judges one, and `python -m conformance.fuzz` runs many.
+The files here write straight lines. `control` writes programs that branch and loop, and
+`transforms` puts those under gradients and batching.
 """

@@ -17,6 +17,22 @@ from conformance.tolerance import Tolerance
 
 T = TypeVar("T")
 
+# What a size `n` becomes in the last call. The long ones start just past a power of two, so the
+# first two of these fall on it and short of it.
+RESIZINGS = (
+    *("n - 3 if n > 6 else n", "n - 4 if n > 7 else n", "n + 1 if n > 1 else n"),
+    *("n + 8 if n > 4 else n", "n // 64 if n > 500 else n - (n > 3)"),
+)
+# Where a program finds an input that is not an argument.
+HOMES = ("outside.{}", "outside.table['{}']", "global_{}")
+_PREAMBLE = """\
+outside = SimpleNamespace(table={{}})
+
+
+def sized(call, *shape):
+    return shape if call < 3 else tuple({} for n in shape)
+"""
+
 
 class Rejected(Exception):
     """The candidate statement is invalid, or its result is not defined closely enough to judge."""
@@ -68,14 +84,14 @@ class Value:
 
     @property
     def writable(self) -> bool:
-        return self.is_array and self.exact and self.objects[0].flags.writeable
+        return self.is_array and self.exact and all(x.flags.writeable for x in self.objects)
 
     def always(self, test: Callable[[Array], Any]) -> bool:
         """Whether `test` holds for every element in every call."""
         return all(np.all(test(array)) for array in self.arrays)
 
     def overlaps(self, other: "Value") -> bool:
-        return bool(np.may_share_memory(self.objects[0], other.objects[0]))
+        return any(map(np.may_share_memory, self.objects, other.objects))
 
 
 class Builder:
@@ -85,7 +101,8 @@ class Builder:
         self.below, self.max_elements = below, max_elements
         self.variables: list[Value] = []
         self.arguments: list[Value] = []
-        self._namespaces = [load(PRELUDE) | {"call": call} for call in CALLS]
+        self._preamble = _PREAMBLE.format(self.choose(RESIZINGS))
+        self._namespaces = [load(PRELUDE + self._preamble) | {"call": call} for call in CALLS]
         self._setup: list[str] = []
         self._helpers: list[str] = []
         self._body: list[str] = []
@@ -178,17 +195,25 @@ class Builder:
         return [v for v in self.variables if v not in self.arguments and names.count(v.text) == 1]
 
     def finish(self, results: Sequence[Value]) -> Program:
-        parameters = ", ".join(map(str, self.arguments))
+        inputs = ", ".join(map(str, self.arguments))
+        # What is read from outside is passed as well, unused, so that the judge sees writes to it.
+        homes = {x.text: self.choose(HOMES).format(x) for x in self.arguments if self.one_in(4)}
+        parameters = ", ".join("_" * (x.text in homes) + x.text for x in self.arguments)
+        setup = [f"global {home}" for home in homes.values() if home.isidentifier()]
+        setup += [*self._setup, *(f"{home} = {name}" for name, home in homes.items())]
+        reads = [f"{name} = {home}" for name, home in homes.items()]
         returned = ", ".join(map(str, results))
         functions = [
-            _function("arguments(call)", *self._setup, f"return [{parameters}]"),
+            self._preamble,
+            _function("arguments(call)", *setup, f"return [{inputs}]"),
             *self._helpers,
-            _function(f"program({parameters})", *self._body, f"return {returned}"),
+            _function(f"program({parameters})", *reads, *self._body, f"return {returned}"),
         ]
         return Program(
             source="\n\n".join(functions),
             tolerances=tuple(result.accuracy.tolerance(result.dtype) for result in results),
             buffer_tolerance=Tolerance(signed_zeros=_signed_zeros(self.arguments)),
+            dynamic=self.choose([None, True]),
         )
 
     def _run(self, code: str) -> None:
@@ -205,14 +230,15 @@ class Builder:
         objects = self._read(name)
         require(isinstance(objects[0], np.ndarray | np.generic) and objects[0].dtype in DTYPES)
         require(objects[0].size <= self.max_elements and objects[0].ndim <= 5)
+        require(len({(type(held), held.dtype, held.ndim) for held in objects}) == 1)
+        require(objects[-1].size <= 4 * self.max_elements)
         accuracy = Accuracy(
             own.error + sum(operand.accuracy.error for operand in operands),
             not is_float(objects[0].dtype) or (own.signed_zeros and _signed_zeros(operands)),
         )
         for operand in operands:
-            if operand.is_array and buffer_of(operand.objects[0]) is buffer_of(
-                np.asarray(objects[0])
-            ):
+            pairs = zip(operand.arrays, map(np.asarray, objects))
+            if operand.is_array and any(buffer_of(a) is buffer_of(b) for a, b in pairs):
                 accuracy = operand.accuracy
         value = Value(name, objects, accuracy)
         if not value.exact:
@@ -233,8 +259,9 @@ class Builder:
             subject = self.arguments[0]
             test = self.choose(["{}.ndim > 1", "{}.size % 2 == 0", "{}.dtype == np.float32"])
             condition = self.evaluate(test.format(subject))
-            taken, other = (block, otherwise) if condition.objects[0] else (otherwise, block)
-            block = f"if {condition}:\n{indent(taken)}\nelse:\n{indent(other)}"
+            if len(set(condition.objects)) == 1:
+                taken, other = (block, otherwise) if condition.objects[0] else (otherwise, block)
+                block = f"if {condition}:\n{indent(taken)}\nelse:\n{indent(other)}"
         self._body.append(block)
 
 

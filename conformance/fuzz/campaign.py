@@ -4,11 +4,14 @@ import contextlib
 import itertools
 import time
 from collections.abc import Callable, Iterator
+from typing import TypeAlias
 
 import hypothesis
 
 from conformance.fuzz.program import Finding, Program
 from conformance.fuzz.strategies import DEFAULT_MAX_ELEMENTS, programs
+
+Strategy: TypeAlias = hypothesis.strategies.SearchStrategy[Program]
 
 # Every candidate is a compilation, so an unbounded search could take an hour.
 SHRINK_SECONDS = 30
@@ -23,30 +26,34 @@ class _Failed(Exception):
 def fuzz(
     check: Callable[[Program], Finding],
     count: int,
-    seed: int = 0,
+    seed: int | str = 0,
     max_elements: int = DEFAULT_MAX_ELEMENTS,
     shrink: bool = True,
 ) -> Iterator[tuple[Program, Finding]]:
     """Judge `count` distinct programs. One that fails is given in the smallest form found."""
+    strategy = programs(max_elements)
+    for batch_seed, program in itertools.islice(distinct(strategy, seed), count):
+        finding = check(program)
+        if shrink and not finding.verdict.is_allowed:
+            yield _shrink(check, program, finding, batch_seed, strategy)
+        else:
+            yield program, finding
+
+
+def distinct(strategy: Strategy, seed: int | str) -> Iterator[tuple[str, Program]]:
+    """Programs without end, each with the seed of its batch."""
     seen: set[Program] = set()
     for batch in itertools.count():
         batch_seed = f"{seed}:{batch}"
         drawn: list[Program] = []
-        _explore(drawn.append, batch_seed, max_elements)
+        _explore(drawn.append, batch_seed, strategy)
         for program in drawn:
-            if len(seen) == count:
-                return
-            if program in seen:
-                continue
-            seen.add(program)
-            finding = check(program)
-            if shrink and not finding.verdict.passed:
-                yield _shrink(check, program, finding, batch_seed, max_elements)
-            else:
-                yield program, finding
+            if program not in seen:
+                seen.add(program)
+                yield batch_seed, program
 
 
-def _explore(test: Callable[[Program], None], seed: str, max_elements: int) -> None:
+def _explore(test: Callable[[Program], None], seed: str, strategy: Strategy) -> None:
     @hypothesis.seed(seed)
     @hypothesis.settings(
         max_examples=BATCH,
@@ -57,7 +64,7 @@ def _explore(test: Callable[[Program], None], seed: str, max_elements: int) -> N
         suppress_health_check=list(hypothesis.HealthCheck),
         verbosity=hypothesis.Verbosity.quiet,
     )
-    @hypothesis.given(programs(max_elements))
+    @hypothesis.given(strategy)
     def run(program: Program) -> None:
         test(program)
 
@@ -73,7 +80,7 @@ def _shrink(
     original: Program,
     finding: Finding,
     seed: str,
-    max_elements: int,
+    strategy: Strategy,
 ) -> tuple[Program, Finding]:
     """Draw the batch again up to `original`, and look for smaller programs that fail alike."""
     failures = {original: finding}
@@ -90,7 +97,7 @@ def _shrink(
             raise _OutOfTime
         if program not in failures and program not in cleared:
             found = check(program)
-            if (found.backend, found.verdict.outcome) == (finding.backend, finding.verdict.outcome):
+            if (found.stage, found.verdict.outcome) == (finding.stage, finding.verdict.outcome):
                 failures[program] = found
             else:
                 cleared.add(program)
@@ -98,5 +105,5 @@ def _shrink(
             raise _Failed
 
     with contextlib.suppress(_Failed, _OutOfTime):
-        _explore(test, seed, max_elements)
+        _explore(test, seed, strategy)
     return min(failures.items(), key=lambda failure: len(failure[0].source))

@@ -14,6 +14,7 @@ SHORT_SIZES = (2, 3, 1, 4, 5, 8, 3, 4, 7, 8, 16, 17, 33, 67)
 # Just past the powers of two at which emitters change strategy.
 LONG_SIZES = (131, 515, 1031, 4099, 16_387, 40_961, 70_001, 262_147)
 MOST_LITERALS = 70
+LAYOUTS = "ccccctrsp"  # as `sample` reads them
 # Most programs use the common dtypes, and most of a compiler's fast paths are for them.
 WEIGHTED_DTYPES = (*FULL_FLOATS * 5, INTEGERS[0], INTEGERS[1], *DTYPES)
 
@@ -62,26 +63,24 @@ def basic_index(builder: Builder, shape: Shape) -> str:
 def new_array(builder: Builder, shape: Shape, dtype: DType | None = None) -> Value:
     """A new argument or constant, in any layout."""
     require(math.prod(shape) <= builder.max_elements)
-    layouts = [(shape, "")] * 5
-    if shape:
-        *outer, inner = shape
-        layouts += [
-            (shape[::-1], ".T"),
-            (shape, "[::-1]"),
-            ((*outer, 2 * inner + 1), "[..., 1::2]"),
-            ((*outer, inner + 3), "[..., 1:-2]"),
-        ]
-    else:
-        layouts += [(shape, "[()]")] * 2
-    stored, view = builder.choose(layouts)
-    if builder.arguments and 0 < math.prod(stored) <= MOST_LITERALS and builder.one_in(5):
-        return _literal(builder, stored, any_dtype(builder) if dtype is None else dtype, view)
-    stretched = bool(shape) and not view and builder.one_in(12)
-    stored = (1, *shape[1:]) if stretched else stored
-    kind = builder.choose(["", "", "", "", ', "noise"', ', "edges"'])
-    spelled = spell(any_dtype(builder) if dtype is None else dtype)
-    array = f"sample([call, {len(builder.arguments)}], {stored}, {spelled}{kind}){view}"
-    return builder.argument(f"np.broadcast_to({array}, {shape})" if stretched else array)
+    dtype = any_dtype(builder) if dtype is None else dtype
+    if builder.arguments and 0 < math.prod(shape) <= MOST_LITERALS and builder.one_in(5):
+        is_transposed = builder.one_in(4)
+        return _literal(builder, shape[:: 1 - 2 * is_transposed], dtype, ".T" * is_transposed)
+    options = [spell(dtype), repr(builder.choose(["small"] * 4 + ["noise", "edges"]))]
+    if shape and builder.one_in(20):
+        options.append("'b'")
+    elif shape:
+        first = builder.choose(LAYOUTS)
+        last = builder.choose(LAYOUTS) if builder.one_in(3) else first
+        options.append(repr(first) if first == last else f"{first!r} if call < 3 else {last!r}")
+    array = f"sample([call, {len(builder.arguments)}], {sized(shape)}, {', '.join(options)})"
+    return builder.argument(array + "[()]" * (not shape and builder.one_in(3)))
+
+
+def sized(shape: Shape) -> str:
+    """The shape in the first call, as text that gives the shape in any."""
+    return f"sized(call, {', '.join(map(str, shape))})" if shape else "()"
 
 
 def _literal(builder: Builder, shape: Shape, dtype: DType, view: str) -> Value:
@@ -90,20 +89,21 @@ def _literal(builder: Builder, shape: Shape, dtype: DType, view: str) -> Value:
     return builder.define(f"np.array({numbers.tolist()}, {spell(dtype)}){view}")
 
 
-def new_indices(builder: Builder, shape: Shape, size: int) -> Value:
-    """A new argument of positions on an axis of this size, which may repeat."""
+def new_indices(builder: Builder, shape: Shape, base: Value, axis: int) -> Value:
+    """A new argument of positions on this axis, which may repeat."""
+    size = min(array.shape[axis] for array in base.arrays)
     require(size)
     dtypes = [dtype for dtype in INTEGERS if np.iinfo(dtype).max > size]
     dtype = builder.choose([INTEGERS[0], *dtypes])
     random = f"np.random.default_rng([call, {len(builder.arguments)}])"
     low = -size if dtype.kind == "i" else 0
-    return builder.argument(f"{random}.integers({low}, {size}, {shape}, {spell(dtype)})")
+    return builder.argument(f"{random}.integers({low}, {size}, {sized(shape)}, {spell(dtype)})")
 
 
 def scalar(builder: Builder, negatives: bool = True) -> Value:
     """A Python scalar: a literal, or an argument that changes from call to call."""
     if builder.one_in(4):
-        return builder.argument(builder.choose(["call / 2", "call + 1", "call / 10"]))
+        return builder.argument(builder.choose(["call / 2", "call + 1", "call / 10", "call == 3"]))
     literals = ["1", "2", "0", "3", "0.5", "2.0", "0.1", "True"]
     return builder.evaluate(builder.choose(literals + (["-1", "-1.5"] if negatives else [])))
 

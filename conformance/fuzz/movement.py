@@ -36,7 +36,7 @@ def create(builder: Builder) -> None:
     forms = [
         f"np.zeros({model}.shape, {dtype})",
         f"np.ones_like({model})",
-        f"np.full({model.shape}, 3, {dtype})",
+        f"np.full({model}.shape, 3, {dtype})",
         f"np.arange({model}.size).reshape({model}.shape)",
     ]
     builder.define(builder.choose(forms))
@@ -67,7 +67,7 @@ def rearrange(builder: Builder) -> None:
         f"np.flip({base}, {first})",
         f"np.expand_dims({base}, {first})",
         f"np.squeeze({base})",
-        f"np.broadcast_to({base}, {(2, *base.shape)})",
+        f"np.broadcast_to({base}, (2, *{base}.shape))",
         f"np.ascontiguousarray({base})",
     ]
     builder.define(builder.choose(forms), base)
@@ -76,7 +76,8 @@ def rearrange(builder: Builder) -> None:
 def reshape(builder: Builder) -> None:
     base = variable(builder, lambda value: value.is_array)
     divisor = builder.choose([size for size in (*SHORT_SIZES, 6) if base.size % size == 0])
-    shapes = [(-1,), (divisor, -1), (-1, divisor), base.shape[::-1], (*base.shape[:-2], -1)]
+    shapes = ["-1", f"{divisor}, -1", f"-1, {divisor}", f"{base}.shape[::-1]"]
+    shapes.append(f"*{base}.shape[:-2], -1")
     forms = [f"{base}.reshape({shape})" for shape in shapes]
     builder.define(builder.choose([*forms, f"{base}.ravel()", f"{base}.flatten()"]), base)
 
@@ -118,10 +119,10 @@ def array_index(builder: Builder, base: Value, *, flat: bool) -> list[str]:
     room = builder.max_elements * base.shape[axis] // base.size
     count = min(room, builder.choose([*SHORT_SIZES, base.shape[axis], 2 * base.shape[axis]]))
     shape = (count,) if flat or count < 2 or not builder.one_in(4) else (2, count // 2)
-    parts = [":"] * axis + [str(new_indices(builder, shape, base.shape[axis]))]
-    for size in base.shape[axis + 1 :]:
+    parts = [":"] * axis + [str(new_indices(builder, shape, base, axis))]
+    for later in range(axis + 1, base.ndim):
         if builder.one_in(5):
-            parts.append(str(new_indices(builder, shape, size)))
+            parts.append(str(new_indices(builder, shape, base, later)))
         else:
             parts.append(builder.choose([":", ":", "::-1", "0"]))
     return parts

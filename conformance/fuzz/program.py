@@ -5,14 +5,16 @@ import inspect
 from dataclasses import dataclass
 from typing import Any
 
+from conformance.fuzz import stages
 from conformance.fuzz.sample import sample
-from conformance.judge import PASSED, Call, Engine, Outcome, Verdict, emitter_engine, judge
+from conformance.judge import Call, Engine, Outcome, Verdict, judge
 from conformance.source import IMPORTS, load
 from conformance.tolerance import Tolerance
 
-CALLS = (1, 2)
-ORACLE = "numpy"
-PRELUDE = f"{IMPORTS}from typing import Any\n\n\n{inspect.getsource(sample)}"
+# The second call has other data and outside state, and the third other sizes and strides too.
+CALLS = (1, 2, 3)
+_TYPES = "from types import SimpleNamespace\nfrom typing import Any\n"
+PRELUDE = f"{IMPORTS}{_TYPES}\n\n{inspect.getsource(sample)}"
 # From the messages of the refusals that the docs state for run-time aliases and sizes.
 DOCUMENTED_REFUSALS = ("on some runs only", "chosen by a branch or handed on", "turned out to be 1")
 
@@ -33,18 +35,14 @@ for call in {calls}:
 
 @dataclass(frozen=True)
 class Finding:
-    """A verdict, and the backend that earned it."""
+    """A verdict, the stage that earned it, and the backend that repeats it."""
 
     backend: str
     verdict: Verdict
+    stage: str = ""
 
     def __str__(self) -> str:
-        stage = (
-            "capture, the passes or the oracle"
-            if self.backend == ORACLE
-            else f"the schedule or the {self.backend} emitter"
-        )
-        return f"In {stage}, {self.verdict}"
+        return f"In {self.stage or self.backend}, {self.verdict}"
 
 
 @dataclass(frozen=True, repr=False)
@@ -71,13 +69,18 @@ class Program:
             return Verdict(Outcome.EXCUSED, verdict.detail)
         return verdict
 
-    def check(self, emitter: str) -> Finding:
-        """Judge the oracle first: what it gets wrong is not the emitter's fault."""
-        for backend in dict.fromkeys([ORACLE, emitter]):
-            verdict = self.judge(emitter_engine(backend, self.dynamic))
-            if not verdict.passed:
-                return Finding(backend, verdict)
-        return Finding(emitter, PASSED)
+    def check(self, emitter: str, every_pass: bool = False) -> Finding:
+        """Judge the emitter. If it fails, or with `every_pass`, the oracle after each pass too."""
+        last = stages.emitted(emitter)
+        verdict = self.verdict_at(last)
+        if every_pass or not verdict.is_allowed:
+            for stage in stages.passes_before(emitter):
+                if not (earlier := self.verdict_at(stage)).is_allowed:
+                    return Finding(stage.backend, earlier, stage.name)
+        return Finding(emitter, verdict, last.name)
+
+    def verdict_at(self, stage: stages.Stage) -> Verdict:
+        return self.judge(functools.partial(stage.compile, dynamic=self.dynamic))
 
     def script(self, backend: str) -> str:
         """A script that needs only refcomp, and prints NumPy's results beside the compiled ones."""

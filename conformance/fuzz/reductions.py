@@ -70,7 +70,7 @@ def product(builder: Builder) -> None:
         require(left.always(lambda x: x >= 0) and right.always(lambda x: x >= 0))
         require(result.always(lambda x: x > 0))
         floats = [value.dtype for value in (left, right, result) if is_float(value.dtype)]
-        error = (inner + 1) * max(map(epsilon, floats))
+        error = (_term_count(left, -1) + 1) * max(map(epsilon, floats))
     builder.define(expression, left, right, error=error, signed_zeros=False)
 
 
@@ -95,8 +95,14 @@ def _reduce(builder: Builder, operand: Value, keepdims: bool) -> Value:
     return builder.define(expression, operand, signed_zeros=False)
 
 
+def _term_counts(operand: Value, axis: Axis) -> list[int]:
+    return [
+        x.size if axis is None else int(np.prod(np.take(x.shape, axis))) for x in operand.arrays
+    ]
+
+
 def _term_count(operand: Value, axis: Axis) -> int:
-    return operand.size if axis is None else int(np.prod(np.take(operand.shape, axis)))
+    return max(_term_counts(operand, axis))
 
 
 def _add_up(
@@ -109,7 +115,8 @@ def _add_up(
     if not (operand.exact and operand.always(lambda x: sums_exactly(x, axis, dtype))):
         require(operand.always(lambda x: x >= 0))
         roundings = count + 1
-    if divides and (roundings or count.bit_count() != 1 or dtype not in FULL_FLOATS):
+    is_halving = all(each.bit_count() == 1 for each in _term_counts(operand, axis))
+    if divides and (roundings or not is_halving or dtype not in FULL_FLOATS):
         # A quotient that underflows to zero would pass for an exact zero.
         require(operand.always(lambda x: (x == 0) | (abs(x.astype(np.float64)) > 1e-3)))
         roundings += 3

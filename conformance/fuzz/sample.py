@@ -5,7 +5,18 @@ from typing import Any
 import numpy as np
 
 
-def sample(seed: Any, shape: Any, dtype: Any, kind: str = "small") -> Any:
+def sample(seed: Any, shape: Any, dtype: Any, kind: str = "small", layout: str = "c") -> Any:
+    """The layout is contiguous, transposed, reversed, stepped, padded or broadcast."""
+    if layout == "t":
+        return sample(seed, shape[::-1], dtype, kind).T
+    if layout == "r":
+        return sample(seed, shape, dtype, kind)[::-1]
+    if layout == "s":
+        return sample(seed, (*shape[:-1], 2 * shape[-1] + 1), dtype, kind)[..., 1::2]
+    if layout == "p":
+        return sample(seed, (*shape[:-1], shape[-1] + 3), dtype, kind)[..., 1:-2]
+    if layout == "b":
+        return np.broadcast_to(sample(seed, (1, *shape[1:]), dtype, kind), shape)
     random, dtype = np.random.default_rng(seed), np.dtype(dtype)
     values = random.integers(0 if dtype.kind in "ub" else -4, 2 if dtype.kind == "b" else 5, shape)
     if kind != "small" and dtype.kind in "iu":

@@ -1,13 +1,16 @@
-"""The hypothesis strategy for whole programs."""
+"""The hypothesis strategies for whole programs. `program.check(emitter)` judges what they draw."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from hypothesis import strategies as st
 
 from conformance.fuzz import elementwise, movement, reductions, writes
 from conformance.fuzz.builder import Builder
 from conformance.fuzz.choices import variable
+from conformance.fuzz.control import programs as control
+from conformance.fuzz.control.campaign import DEFAULT_MAX_LINES
 from conformance.fuzz.program import Program
+from conformance.fuzz.transforms import programs as transformed
 
 DEFAULT_MAX_ELEMENTS = 300_000
 # hypothesis mixes larger integers from the source of imported modules into its draws, so that the
@@ -68,6 +71,28 @@ def programs(
     results = [value for value in builder.unread() if not builder.one_in(8)]
     results += [variable(builder) for _ in range(builder.below(3) if results else 1)]
     return builder.finish(results)
+
+
+# These two draw a whole program again until it has calls with one right answer, which hypothesis
+# cannot shrink through. So it gives them a generator, and `control.reduction` edits their syntax.
+def control_programs(
+    max_elements: int = DEFAULT_MAX_ELEMENTS,
+    max_lines: int = DEFAULT_MAX_LINES,
+    families: Sequence[str] = tuple(control.FAMILIES),
+) -> st.SearchStrategy[Program]:
+    """Programs with branches, loops, higher-order ops and sizes that depend on the data."""
+    return st.randoms(use_true_random=True).map(
+        lambda random: control.draw(random, random.choice(families), max_elements, max_lines)
+    )
+
+
+def transformed_programs(
+    max_lines: int = DEFAULT_MAX_LINES, transforms: Sequence[str] = transformed.TRANSFORMS
+) -> st.SearchStrategy[Program]:
+    """Such programs under `grad`, `vjp`, `jvp` and `vmap`, alone and in pairs."""
+    return st.randoms(use_true_random=True).map(
+        lambda random: transformed.draw(random, random.choice(transforms), max_lines)
+    )
 
 
 @st.composite

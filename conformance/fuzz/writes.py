@@ -29,7 +29,7 @@ def assign(builder: Builder) -> None:
     source = _source(builder, place)
     if place.ndim == 1 and place.overlaps(source):
         # Here NumPy skips its protective copy, and the result depends on the order of its loop.
-        require(source.arrays[0].strides == place.arrays[0].strides)
+        require(all(a.strides == b.strides for a, b in zip(source.arrays, place.arrays)))
     builder.write(f"{place} {_operator(builder, target, source)} {source}", target, source)
 
 
@@ -88,6 +88,7 @@ def scatter_add(builder: Builder) -> None:
     place = builder.evaluate(f"{target}[{index}]")
     source = new_array(builder, place.shape, target.dtype)
     if is_float(target.dtype):
+        require(all(a.shape == b.shape for a, b in zip(place.arrays, source.arrays)))
         for start, terms in zip(target.arrays, source.arrays):
             # At worst every term lands on one element.
             together = np.concatenate([start.ravel(), terms.ravel()])

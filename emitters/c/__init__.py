@@ -18,6 +18,7 @@ from refcomp.schedule.schedule import prepare, schedule
 
 DEVICES = ("cpu",)
 DYNAMIC = True
+TARGET = CPU
 
 
 def emit(graph: Graph, options: Options) -> Module:

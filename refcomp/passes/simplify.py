@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
 from refcomp.ir import ops
 from refcomp.ir.graph import Builder, Graph, Node, Value, map_subgraphs, rewrite
 from refcomp.ir.steps import Steps, extend
@@ -12,15 +15,16 @@ from refcomp.passes.constant_folding import fold_constants
 from refcomp.passes.dead_code import remove_dead_nodes
 from refcomp.passes.masked_reductions import reduce_under_masks
 
+Pass: TypeAlias = Callable[[Graph], Graph]
+
 
 def simplify(graph: Graph, speculates: bool = True) -> Graph:
+    return run_passes(remove_dead_nodes(graph), clean_up_passes(speculates))
+
+
+def clean_up_passes(speculates: bool = True) -> list[Pass]:
     """`speculates` allows computing what the program would not. That can make a gradient NaN."""
-    return _simplified(remove_dead_nodes(graph), speculates)
-
-
-def _simplified(graph: Graph, speculates: bool) -> Graph:
-    graph = map_subgraphs(graph, lambda inner: _simplified(inner, speculates))
-    for stage in (
+    return [
         *[select_instead_of_branching] * speculates,
         fold_constants,
         remove_idle_copies,
@@ -28,8 +32,14 @@ def _simplified(graph: Graph, speculates: bool) -> Graph:
         merge_equal_nodes,
         *[reduce_under_masks] * speculates,
         remove_dead_nodes,
-    ):
-        graph = stage(graph)
+    ]
+
+
+def run_passes(graph: Graph, passes: Sequence[Pass]) -> Graph:
+    """A subgraph goes through all the passes before the graph around it goes through any."""
+    graph = map_subgraphs(graph, lambda inner: run_passes(inner, passes))
+    for each in passes:
+        graph = each(graph)
     return graph
 
 

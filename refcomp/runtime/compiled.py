@@ -23,7 +23,7 @@ from refcomp.errors import RefcompError
 from refcomp.ir.graph import Graph
 from refcomp.runtime.entry import MISS, Entry, build_entry, failed_guard
 from refcomp.runtime.explain import Explanation
-from refcomp.runtime.pipeline import functional_stages, lower
+from refcomp.runtime.pipeline import Lowered, functional_stages, lower
 from refcomp.transforms.solvers import Budget, Solver
 
 P = ParamSpec("P")
@@ -100,9 +100,12 @@ class Compiled(Transparent, Generic[P, R]):
         )
         return capture(self.__wrapped__, args, kwargs, strategy)
 
+    def _lower(self, captured: Capture) -> Lowered:
+        return lower(captured, self._backend, self._options)
+
     def _specialise(self, args: Any, kwargs: Any) -> Entry:
         captured = self._capture(args, kwargs)
-        lowered = lower(captured, self._backend, self._options)
+        lowered = self._lower(captured)
         executable = lowered.module.load()
         inputs = [captured.sources[value] for value in lowered.graph.inputs]
         entry = build_entry(captured, inputs, executable.run)
@@ -134,7 +137,7 @@ class Compiled(Transparent, Generic[P, R]):
         """Compile for these arguments without running, and show each stage."""
         with _Compiling(self.__wrapped__):
             captured = self._capture(args, kwargs)
-            lowered = lower(captured, self._backend, self._options)
+            lowered = self._lower(captured)
         module, graphs = lowered.module, {name: str(x) for name, x in lowered.stages.items()}
         guards = [str(guard) for guard in captured.guards]
         return Explanation(
@@ -150,7 +153,7 @@ class Compiled(Transparent, Generic[P, R]):
     def like(self, function: Callable[..., Any], is_dynamic: bool = False) -> Compiled[..., Any]:
         """Another function with the same options, whose compilations count as this one's."""
         dynamic = is_dynamic or self._dynamic
-        other = Compiled(function, self._backend, self._options, dynamic, self._budget, True)
+        other = type(self)(function, self._backend, self._options, dynamic, self._budget, True)
         other.stats = self.stats
         return other
 

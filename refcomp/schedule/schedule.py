@@ -12,7 +12,7 @@ from refcomp.ir.verifier import verify
 from refcomp.passes.decompose import decompose
 from refcomp.passes.markers import remove_barriers
 from refcomp.passes.product_casts import fuse_product_casts
-from refcomp.passes.simplify import simplify
+from refcomp.passes.simplify import Pass, simplify
 from refcomp.schedule.blocks import lower_program
 from refcomp.schedule.kernels import Kernels
 from refcomp.schedule.loops import Buffer, Role
@@ -37,11 +37,21 @@ from refcomp.schedule.target import Target
 
 def prepare(graph: Graph, target: Target) -> Graph:
     """The last graph: core ops only, long reductions split, and every update able to be a store."""
-    if target.product_converts:
-        graph = fuse_product_casts(graph)
-    graph = simplify(split_reductions(decompose(graph, target.is_library_product), target))
-    verify(graph := give_ownership(remove_barriers(graph)))
+    for each in preparations(target).values():
+        graph = each(graph)
+    verify(graph)
     return graph
+
+
+def preparations(target: Target) -> dict[str, Pass]:
+    return {
+        **({"fuse_product_casts": fuse_product_casts} if target.product_converts else {}),
+        "decompose": lambda graph: decompose(graph, target.is_library_product),
+        "split_reductions": lambda graph: split_reductions(graph, target),
+        "the second simplify": simplify,
+        "remove_barriers": remove_barriers,
+        "give_ownership": give_ownership,
+    }
 
 
 def schedule(prepared: Graph, target: Target) -> Program:

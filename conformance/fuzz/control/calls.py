@@ -22,20 +22,19 @@ class Box:
     pass
 
 
+outside = Box()
+
+
 def arguments(call):
     n, m, j, k, layouts, seed = call
-    arrays = []
-    for shape, layout in zip([(n,), (n,), (m,), (n, m)], layouts):
-        *outer, inner = shape
-        stored = {"t": shape[::-1], "s": (*outer, 2 * inner + 1), "p": (*outer, inner + 3)}
-        a = sample([seed, len(arrays)], stored.get(layout, shape), T)
-        views = {"t": a.T, "r": a[::-1], "s": a[..., 1::2], "p": a[..., 1:-2]}
-        arrays.append(views.get(layout, a))
+    shapes = [(n,), (n,), (m,), (n, m)]
+    arrays = [sample([seed, i], shapes[i], T, "small", layouts[i]) for i in range(4)]
     if layouts[1] == "=":
         arrays[1] = arrays[0]
     elif layouts[1] == "+":
         a = sample([seed, 0], n + 1, T)
         arrays[:2] = a[:-1], a[1:]
+    outside.k, outside.arrays = k, {"y": arrays[1], "z": arrays[2]}
     return [*arrays, j, k]
 """
 # What a program may raise by design. Anything else is a slip of the generator or the reducer.

@@ -50,6 +50,8 @@ FAMILIES = {
     "higher-order": _SIMPLE | _HIGHER_ORDER,
     "mixed": _SIMPLE | _PYTHON | _HIGHER_ORDER | {statements.risky_index: 1},
 }
+# The same values as the arguments, read from elsewhere.
+_OUTSIDE = ("k = outside.k", 'y = outside.arrays["y"]', 'z = outside.arrays["z"]')
 _CALLS = 6
 _RETURN = "return <results>"
 
@@ -76,7 +78,7 @@ def _source(random: Random, family: str) -> str:
         role = Role.OWNER if is_rebound else Role.FIXED
         scope.variables.append(Variable(name, type, role, is_shared=is_rebound))
     scope.variables += [Variable(name, INT, Role.FIXED) for name in "nmjk"]
-    lines = ["n, m = len(x), len(z)", *state(scope)]
+    lines = [*random.sample(_OUTSIDE, random.randint(0, 2)), "n, m = len(x), len(z)", *state(scope)]
     scope.by_value = family != "sizes"
     if scope.by_value and scope.one_in(2):  # so that no guard can settle what follows from them
         lines.append("j, k = int(x[:1].sum()), k + int(z[-1:].sum())")

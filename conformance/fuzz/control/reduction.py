@@ -34,7 +34,7 @@ def reduce(
 
 
 def _symptom(finding: Finding) -> tuple[object, ...]:
-    return finding.backend, finding.verdict.outcome
+    return finding.stage, finding.verdict.outcome
 
 
 def _is_sound(program: Program, max_lines: int) -> bool:

@@ -140,25 +140,25 @@ def slope_by(name: str, function: Function, direction: Sequence[Any]) -> Functio
 class Trial:
     """One program under one transform. It is compiled once, for all its calls."""
 
-    def __init__(self, program: Function, case: Case, backend: str) -> None:
+    def __init__(self, program: Function, case: Case, compile: Function) -> None:
         self.program, self.case = program, case
+        self.outside = outside = types.SimpleNamespace()
         program = types.FunctionType(program.__code__, program.__globals__ | {"mapped": rc.vmap})
         self.names = names = case.transform.split("-")
         self.is_second = len(names) == 2 and "vmap" not in names
 
-        def second(point: Any, direction: Any, j: int, k: int) -> Any:
-            first = slope_by(names[1], lambda *p: weighted(program(*p, j, k)), direction)
+        def second(point: Any, direction: Any, j: int) -> Any:
+            first = slope_by(names[1], lambda *p: weighted(program(*p, j, outside.k)), direction)
             return slope_by(names[0], first, direction)(*point)
 
-        def composed(point: Any, direction: Any, j: int, k: int) -> Any:
-            function: Function = lambda *p: program(*p, j, k)  # noqa: E731
+        def composed(point: Any, direction: Any, j: int) -> Any:
+            function: Function = lambda *p: program(*p, j, outside.k)  # noqa: E731
             for name in names[::-1]:
                 function = applied(name, function, case, direction)
             return function(*point)
 
-        self.compiled: Function = rc.compile(
+        self.compiled: Function = compile(
             program if names == ["vjp"] else second if self.is_second else composed,
-            backend=backend,
             dynamic=case.dynamic,
             activation_memory_budget=case.budget,
             activation_memory_budget_solver=case.solver,
@@ -171,6 +171,7 @@ class Trial:
     def claims(self, calls: Sequence[Any]) -> list[Claim]:
         examples = [arguments(call)[:4] for call in calls]
         j, k = calls[0][2:4]
+        self.outside.k = k
         plain = functools.partial(self.program, j=j, k=k)
         point = examples[0]
         if "vmap" in self.names:
@@ -184,11 +185,11 @@ class Trial:
             return list(self.pulled_back(plain, point, direction, j, k))
         if self.is_second:
             (expected,) = along(lambda *p: [weighted(plain(*p))], point, direction, 2)
-            return [Claim("the curvature", self.compiled(point, direction, j, k), expected, 2)]
+            return [Claim("the curvature", self.compiled(point, direction, j), expected, 2)]
         if self.names[0] == "vmap":
             name = self.names[1] if len(self.names) > 1 else ""
             wanted = [self.expected(name, plain, each, direction) for each in examples]
-            results = self.compiled(point, direction, j, k)
+            results = self.compiled(point, direction, j)
             actual = zip(*(np.moveaxis(r, self.case.out_axis, 0) for r in results), strict=True)
             return [
                 claim
@@ -197,7 +198,7 @@ class Trial:
             ]
         function = self.looped(plain, len(examples)) if "vmap" in self.names else plain
         expected = self.expected(self.names[0], function, point, direction)
-        results = self.compiled(point, direction, j, k)
+        results = self.compiled(point, direction, j)
         return list(self.paired(self.names[0], results, expected, direction))
 
     def looped(self, plain: Function, count: int) -> Function:

@@ -4,7 +4,8 @@ import inspect
 from dataclasses import dataclass
 from typing import Any
 
-from conformance.fuzz.program import DOCUMENTED_REFUSALS, ORACLE, PRELUDE, Finding, Program
+from conformance.fuzz.program import DOCUMENTED_REFUSALS, PRELUDE, Program
+from conformance.fuzz.stages import ORACLE, Stage
 from conformance.fuzz.transforms import claims
 from conformance.judge import PASSED, Outcome, Verdict, emitter_engine, observe, quiet, unexpected
 from conformance.source import load
@@ -13,7 +14,7 @@ from conformance.source import load
 HEADER = "from conformance.fuzz.transforms.claims import arguments, mapped, rc\n"
 _ALIASING = "shares its memory with another one"
 _DRIVER = """
-trial = Trial(program, {case}, {backend!r})
+trial = Trial(program, {case}, functools.partial(rc.compile, backend={backend!r}))
 for calls in trial.runs({calls}):
     try:
         for claim in trial.claims(calls):
@@ -27,21 +28,16 @@ for calls in trial.runs({calls}):
 class TransformedProgram(Program):
     case: claims.Case
 
-    def check(self, emitter: str) -> Finding:
-        for backend in dict.fromkeys([ORACLE, emitter]):
-            with quiet():
-                verdict = self._verdict(backend)
-            if not verdict.passed:
-                return Finding(backend, verdict)
-        return Finding(emitter, PASSED)
+    def verdict_at(self, stage: Stage) -> Verdict:
+        with quiet():
+            return self._verdict(claims.Trial(self._function(), self.case, stage.compile))
 
     def script(self, backend: str) -> str:
         calls = tuple(map(tuple, self.calls))
         driver = _DRIVER.format(case=self.case, backend=backend, calls=calls)
         return f"{inspect.getsource(claims)}\n{self.source.removeprefix(HEADER)}\n{driver}"
 
-    def _verdict(self, backend: str) -> Verdict:
-        trial = claims.Trial(self._function(), self.case, backend)
+    def _verdict(self, trial: claims.Trial) -> Verdict:
         verdict = Verdict(Outcome.SKIPPED)
         for number, calls in enumerate(trial.runs(self.calls), start=1):
             where = f"{self.case.transform}, call {number}"
