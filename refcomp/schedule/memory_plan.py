@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import bisect
+import heapq
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from refcomp.schedule.loops import Buffer, Role
 from refcomp.schedule.program import Repeat, Step, Swap, all_steps, buffers_of
@@ -26,28 +28,54 @@ def plan_memory(steps: Sequence[Step]) -> tuple[dict[Buffer, Size], Size]:
 
 
 def _largest_first(sizes: dict[Buffer, int], spans: dict[Buffer, Span]) -> dict[Buffer, int]:
-    """First fit. In order of first use, small ones would split the gaps that large ones leave."""
+    """First fit. In order of first use, small ones would split the gaps that large ones leave.
+
+    Two lifetimes overlap if one starts within the other. Each node of a binary tree over the steps
+    has the memory of those that are alive throughout its steps, and of those born during them.
+    """
     offsets: dict[Buffer, int] = {}
-    placed: list[tuple[int, int, int, int]] = []
+    leaves = 1 + max((last for _, last in spans.values()), default=0)
+    alive: dict[int, list[int]] = defaultdict(list)
+    born: dict[int, list[int]] = defaultdict(list)
     for buffer in sorted(sizes, key=lambda buffer: -sizes[buffer]):
-        first, last = spans[buffer]
-        taken = [(low, high) for born, dies, low, high in placed if born <= last and first <= dies]
-        start = offsets[buffer] = _first_gap(sorted(taken), sizes[buffer])
-        placed.append((first, last, start, start + sizes[buffer]))
+        first, last = (leaves + step for step in spans[buffer])
+        above, within = [first >> k for k in range(first.bit_length())], [*_cover(first, last + 1)]
+        others = [*(alive[node] for node in above), *(born[node] for node in within)]
+        taken = sorted(pair for edges in others for pair in zip(edges[::2], edges[1::2]))
+        start = offsets[buffer] = _first_gap(taken, sizes[buffer])
+        for edges in (*(born[node] for node in above), *(alive[node] for node in within)):
+            _occupy(edges, start, start + sizes[buffer])
     return offsets
+
+
+def _cover(low: int, high: int) -> Iterator[int]:
+    """The fewest nodes with the leaves in range(low, high). Node n has children 2n and 2n + 1."""
+    while low < high:
+        yield from [low] * (low % 2) + [high - 1] * (high % 2)
+        low, high = (low + 1) // 2, high // 2
+
+
+def _occupy(edges: list[int], low: int, high: int) -> None:
+    """`edges` are the starts and ends of ranges, in order. Those that meet become one."""
+    left, right = bisect.bisect_left(edges, low), bisect.bisect_right(edges, high)
+    edges[left:right] = [low] * (left % 2 == 0) + [high] * (right % 2 == 0)
 
 
 def _like_for_like(spans: dict[Buffer, Span]) -> tuple[dict[Buffer, Size], Size]:
     """Each can take the place of one of its own size, since sizes that differ have no order."""
     offsets: dict[Buffer, Size] = {}
-    tenants: dict[Size, dict[Size, int]] = defaultdict(dict)  # by size and offset, their last step
+    tenants: list[tuple[int, int, Buffer]] = []  # a heap, by their last step
+    vacant: dict[Size, list[Size]] = defaultdict(list)  # by size, the latest last
     total: Size = 0
     for buffer, (first, last) in sorted(spans.items(), key=lambda pair: pair[1][0]):
-        places = tenants[size := _bytes(buffer)]
-        vacant = [offset for offset, until in places.items() if until < first]
-        offsets[buffer] = max(vacant, key=places.__getitem__, default=total)
-        places[offsets[buffer]] = last
-        total += 0 if vacant else size
+        while tenants and tenants[0][0] < first:
+            *_, gone = heapq.heappop(tenants)
+            vacant[_bytes(gone)].append(offsets[gone])
+        if places := vacant[size := _bytes(buffer)]:
+            offsets[buffer] = places.pop()
+        else:
+            offsets[buffer], total = total, total + size
+        heapq.heappush(tenants, (last, -len(offsets), buffer))
     return offsets, total
 
 
