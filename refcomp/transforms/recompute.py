@@ -7,6 +7,7 @@ those as the budget allows, evenly spaced, and computes the others once more whe
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from operator import itemgetter
@@ -74,13 +75,22 @@ class _Rebuilder:
             late = [self.last_use.get(x, -1) for x in node.results if x not in weights]
             for operand in node.operands if late else ():
                 self.last_use[operand] = max(self.last_use.get(operand, -1), *late)
+        self.in_use, self.freed_after = 0, Counter[int]()  # bytes of what is held
+        self._count(self.held, 0)
+
+    def _count(self, values: Iterable[Value], position: int) -> None:
+        for x in values:
+            if self.last_use.get(x, -1) >= position:
+                self.in_use += self.weights.get(x, 0)
+                self.freed_after[self.last_use[x]] += self.weights.get(x, 0)
 
     def provide(self, values: Sequence[Value], position: int) -> tuple[Value, ...]:
+        """To be called for each position in turn."""
         nodes = self._missing(values)
         costly = [
             x for node in nodes for x in node.results if x in self.weights and x not in self.held
         ]
-        kept = self._worth_holding(costly, nodes, position)
+        kept = self._worth_holding(costly, nodes)
         if len(kept) < len(costly):  # the next time is not to be merged with this one
             self.barriers = {}
         made: dict[Value, Value] = {}
@@ -89,6 +99,8 @@ class _Rebuilder:
         if len(kept) < len(costly):
             self.barriers = {}
         self.held.update({x: made[x] for x in kept})
+        self._count(kept, position)
+        self.in_use -= self.freed_after[position]
         return tuple(made.get(x) or self.held.get(x, x) for x in values)
 
     def _missing(self, values: Sequence[Value]) -> list[Node]:
@@ -104,10 +116,9 @@ class _Rebuilder:
                 pending += node.operands
         return sorted(found, key=self.order.__getitem__)
 
-    def _worth_holding(self, costly: list[Value], nodes: list[Node], position: int) -> list[Value]:
+    def _worth_holding(self, costly: list[Value], nodes: list[Node]) -> list[Value]:
         """Evenly spaced cuts in half of the room, and in the rest what is needed soonest."""
-        alive = (x for x in self.held if self.last_use.get(x, -1) >= position)
-        room = self.room - sum(self.weights.get(x, 0) for x in alive)
+        room = self.room - self.in_use
         if not costly or self._bytes(costly) <= room:
             return costly
         cuts = [(self._bytes(cut), cut) for cut in reversed(_cuts(costly, nodes))]
