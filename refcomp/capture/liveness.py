@@ -63,10 +63,13 @@ class Liveness:
         if isinstance(node, ast.While) and isinstance(node.test, ast.Constant) and node.test.value:
             leaving = frozenset()
         found = leaving | (_read(node.test) if isinstance(node, ast.While) else _read(node.target))
+        found |= self.before_turn.get(node, frozenset())  # or each outer loop would double the work
         for _ in range(2):  # the second time, with what the next turn reads
             self.before_turn[node] = found
             inside = self.block(node.body, found, node)
             found |= inside - (_assigned([node.target]) if isinstance(node, ast.For) else set())
+            if found == self.before_turn[node]:
+                break
         return found | (_read(node.iter) if isinstance(node, ast.For) else set())
 
 
