@@ -22,6 +22,7 @@ from refcomp.shapes.affine import (
     LEAST,
     Affine,
     Size,
+    atoms,
     bounds,
     hint,
     is_backed,
@@ -35,6 +36,7 @@ SIGNS = {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="}
 TOO_LARGE = "Python int too large: one that is computed at run time must fit in 64 bits"
 
 _MAX_TERMS = 8  # beyond this, a polynomial becomes a variable of its own
+_MAX_ATOMS = 24  # and so does a nest of quotients or of `abs`, which would grow without end
 _BITWISE = {"and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor}
 
 
@@ -75,6 +77,8 @@ def operate(recorder: Recorder, name: str, *operands: Any) -> Any:
     result = _Arithmetic(recorder).apply(name, *sizes)
     if on_host and abs(hint(result) or 0) > GREATEST:
         return NotImplemented
+    if not is_backed(result) and len(list(atoms(result))) > _MAX_ATOMS:
+        result = recorder.bind(recorder.size_term(result), *recorder.shapes.range_of(result))
     return integer(recorder, result)
 
 
