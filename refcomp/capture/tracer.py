@@ -38,7 +38,7 @@ from refcomp.numpy_api.python_scalars import negation, truth
 from refcomp.numpy_api.recorder import Recorder, Region, TooLong
 from refcomp.numpy_api.traced import HostScalar, Traced
 
-MAX_DEPTH = 50  # each level takes a dozen of Python's 1,000 frames
+MAX_DEPTH = 50  # each level takes from a dozen to fifty of Python's frames
 MAX_STEPS = 500_000  # a few seconds of interpreting
 
 
@@ -176,7 +176,10 @@ class Tracer:
     @contextlib.contextmanager
     def inside_call(self, scope: Scope) -> Iterator[None]:
         if self._depth >= MAX_DEPTH:
-            raise too_deep()
+            raise RefcompError(
+                f"Calls are nested too deeply; the limit is {MAX_DEPTH} calls.",
+                "Turn the recursion into a loop.",
+            )
         self._depth += 1
         self.held.append(scope)
         try:
@@ -206,8 +209,8 @@ def _undecided_identity() -> RefcompError:
 
 def too_deep() -> RefcompError:
     return RefcompError(
-        f"Calls or expressions are nested too deeply; the limit is {MAX_DEPTH} calls.",
-        "Turn the recursion into a loop.",
+        "An expression, or a tree of arguments or results, is nested too deeply to compile.",
+        "Split the expression into statements, or flatten the tree.",
     )
 
 

@@ -80,6 +80,7 @@ def stack(recorder: Recorder, arrays: Any, axis: Any = 0, out: Any = None, **opt
     if not all(are_equal(recorder, pieces[0].sizes, p.sizes, ValueError, what) for p in pieces):
         raise ValueError(what)
     axis = normalize_axis_index(concrete(axis), pieces[0].ndim + 1)
+    np.empty((0,) * pieces[0].ndim)[None]  # raises NumPy's error for too many axes
     return concatenate(recorder, [np.expand_dims(p, axis) for p in pieces], axis, out, **options)
 
 

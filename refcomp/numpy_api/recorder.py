@@ -14,7 +14,7 @@ import numpy as np
 
 from refcomp.errors import Location, RefcompError
 from refcomp.ir import ops
-from refcomp.ir.graph import Builder, Graph, Node, Op, Value, subgraph
+from refcomp.ir.graph import Builder, Graph, Node, Op, Value, all_nodes, subgraph
 from refcomp.ir.layout import Layout
 from refcomp.ir.terms import Term
 from refcomp.ir.types import INT64, Array, Kind
@@ -23,6 +23,10 @@ from refcomp.shapes.environment import Facts, Relation, ShapeEnvironment
 
 # A graph of this size already takes many seconds to compile.
 MAX_NODES = 50_000
+# Of regions, whose cost is quadratic in their depth, and of loops, each of which doubles it. Either
+# limit takes a few seconds. A convolution in three dimensions has nine loops.
+MAX_NESTED_REGIONS, MAX_NESTED_LOOPS = 128, 10
+MAX_RANK = 64  # NumPy's
 
 _UFUNCS = {"<": np.less, "<=": np.less_equal, ">": np.greater, ">=": np.greater_equal}
 _UFUNCS |= {"==": np.equal, "!=": np.not_equal}
@@ -92,11 +96,6 @@ class Recorder(Builder):
         return Term(self, self.add(op, *(operand.value for operand in operands)))
 
     def add(self, op: Op, *operands: Value, kind: Kind = Kind.ARRAY) -> Value:
-        if self.count >= MAX_NODES:
-            raise TooLong(
-                f"The program is longer than {MAX_NODES:,} operations once its loops are unrolled.",
-                "Compile the body of the loop, and call it from a plain Python loop.",
-            )
         result = super().add(op, *operands, kind=kind)
         self._admit(node := self.nodes[-1])
         if all(map(self.is_known, operands)) and not node.variables:
@@ -122,6 +121,16 @@ class Recorder(Builder):
 
     def _admit(self, node: Node) -> None:
         self.count += 1
+        if self.count > MAX_NODES:
+            raise TooLong(
+                f"The program is longer than {MAX_NODES:,} operations once its loops are unrolled.",
+                "Compile the body of the loop, and call it from a plain Python loop.",
+            )
+        if node.results and len(node.results[0].shape) > MAX_RANK:
+            raise RefcompError(
+                f"This makes an array of more than {MAX_RANK} axes, which is NumPy's limit.",
+                "Join some of the axes with reshape.",
+            )
         if self.ended:
             self.require_in_scope(*node.operands, *node.variables)
         self.regions[-1].define(*node.results)
@@ -139,6 +148,17 @@ class Recorder(Builder):
         """Record into the region, which may have been entered before."""
         if not region.is_inlined:
             self.require_dynamic()
+        if len(self.regions) > MAX_NESTED_REGIONS:
+            raise TooLong(
+                f"Branches, loops and transforms are nested more than {MAX_NESTED_REGIONS} deep. "
+                "Each `elif` and each early `return` on array values is a level.",
+                "Choose with np.where or an index, or compile the inner part by itself.",
+            )
+        if region.is_loop and sum(outer.is_loop for outer in self.regions) >= MAX_NESTED_LOOPS:
+            raise TooLong(
+                f"Loops are nested more than {MAX_NESTED_LOOPS} deep.",
+                "Write the inner ones as operations on arrays, or join several with divmod.",
+            )
         self.regions.append(region)
         self.nodes = region.nodes
         try:
@@ -196,6 +216,7 @@ class Recorder(Builder):
 
     def add_nodes(self, nodes: Sequence[Node]) -> None:
         """Nodes that were built elsewhere, on the values in scope."""
+        self.count += sum(1 for _ in all_nodes(list(nodes))) - len(nodes)
         for node in nodes:
             self.nodes.append(node)
             self._admit(node)

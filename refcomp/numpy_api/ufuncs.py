@@ -141,6 +141,7 @@ lowerings.update({ufunc: functools.partial(apply_ufunc, ufunc) for ufunc in UFUN
 @lowers(np.ufunc.outer)
 def outer(recorder: Recorder, ufunc: np.ufunc, a: Any, b: Any, **options: Any) -> Any:
     a, b = as_array(recorder, a), as_array(recorder, b)
+    np.empty((0,) * (a.ndim + b.ndim))  # raises NumPy's error for too many axes
     return call(recorder, ufunc, (a[(..., *[None] * b.ndim)], b), options)
 
 

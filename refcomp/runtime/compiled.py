@@ -18,6 +18,7 @@ from refcomp.capture.capture import Capture, capture, definition_line
 from refcomp.capture.objects import Transformation, Transparent
 from refcomp.capture.sources import Guard
 from refcomp.capture.strategy import History, Strategy
+from refcomp.capture.tracer import too_deep
 from refcomp.emitter import Options, find_emitter
 from refcomp.errors import RefcompError
 from refcomp.ir.graph import Graph
@@ -30,6 +31,9 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 SPECIALISATIONS_BEFORE_WARNING = 64
+# Python's recursion limit is raised by this much while compiling, so that the limits on nesting do
+# not depend on the caller's depth. So many frames take under 3 MB of a thread's stack.
+_COMPILER_FRAMES = 4_000
 
 
 @dataclass
@@ -234,9 +238,14 @@ class _Compiling:
 
     def __enter__(self) -> None:
         self.lock.acquire()
+        self._frames = sys.getrecursionlimit()
+        sys.setrecursionlimit(min(self._frames + _COMPILER_FRAMES, 2**31 - 1))
 
     def __exit__(self, kind: object, error: BaseException | None, frames: object) -> None:
+        sys.setrecursionlimit(self._frames)
         self.lock.release()
+        if isinstance(error, RecursionError):
+            error = too_deep()
         if isinstance(error, RefcompError):
             error.location = error.location or definition_line(self._function)
             raise error.with_traceback(None) from None
