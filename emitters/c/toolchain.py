@@ -7,8 +7,10 @@ import functools
 import itertools
 import os
 import platform
+import re
 import shlex
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -55,6 +57,9 @@ _DIAGNOSTIC_LINES = 30
 
 _COMPILER_ADVICE = "Install GCC or Clang, or set CC to the command that runs one."
 
+# How GCC, Clang and a shell say that a program of theirs was stopped from outside.
+_KILLED = re.compile(r"\b(Killed|Terminated)\b")
+
 
 @dataclass(frozen=True)
 class _Compiler:
@@ -62,11 +67,12 @@ class _Compiler:
     identity: str
     """Changes whenever the same source could build into something else."""
 
-    def run(self, arguments: Sequence[str], source: str) -> str:
+    def run(self, arguments: Sequence[str], source: str, **environment: str) -> str:
         try:
             result = subprocess.run(
                 [*self.command, f"-I{INCLUDE}", *arguments],
                 input=source,
+                env={**os.environ, "LC_ALL": "C", **environment},
                 capture_output=True,
                 encoding="utf-8",
                 errors="replace",
@@ -75,12 +81,23 @@ class _Compiler:
             cause = f"The C compiler {self.command[0]} could not be started: {error}."
             raise RefcompError(cause, _COMPILER_ADVICE) from None
         if result.returncode != 0:
-            heading = f"The C compiler {self.command[0]} failed with status {result.returncode}."
-            raise RefcompError(
-                "\n".join([heading, *result.stderr.splitlines()[:_DIAGNOSTIC_LINES]]),
-                "Check that CC names a working GCC or Clang. If it does, this is a bug in refcomp.",
-            )
+            raise self._failure(result.returncode, result.stderr)
         return result.stdout
+
+    def _failure(self, status: int, complaints: str) -> RefcompError:
+        how = f"failed with status {status}"
+        if status < 0 or status - 128 in (signal.SIGKILL, signal.SIGTERM):  # as a shell reports it
+            how = f"was stopped by a signal: {signal.strsignal(abs(status) % 128)}"
+        lines = complaints.splitlines()[:_DIAGNOSTIC_LINES]
+        cause = "\n".join([f"The C compiler {self.command[0]} {how}.", *lines])
+        if cache.is_about_space(cause):
+            return RefcompError(cause, cache.SPACE_ADVICE)
+        if _KILLED.search(cause):
+            return RefcompError(cause, "It may have run out of memory. Free some, and call again.")
+        return RefcompError(
+            cause,
+            "Check that CC names a working GCC or Clang. If it does, this is a bug in refcomp.",
+        )
 
 
 def _compiler() -> _Compiler:
@@ -154,10 +171,14 @@ def build(source: str, linking: Sequence[str] = _MODULE_LINKING) -> cache.Entry:
     def compile_source() -> bytes:
         with tempfile.TemporaryDirectory(prefix=".build-", dir=cache.folder()) as folder:
             library = Path(folder, "module.so")
-            compiler.run(["-o", str(library), "-x", "c", "-", *linking], source)
+            # Its temporary files go with the folder, even if it is killed.
+            compiler.run(["-o", str(library), "-x", "c", "-", *linking], source, TMPDIR=folder)
             if not library.exists():
                 raise RefcompError(f"{compiler.command[0]} built nothing.", _COMPILER_ADVICE)
-            return library.read_bytes()
+            if cache.is_cut_short(content := library.read_bytes()):  # a wrapper hid a failure
+                cause = f"{compiler.command[0]} wrote only a part of a library."
+                raise RefcompError(cause, cache.SPACE_ADVICE)
+            return content
 
     return cache.fetch(f"{cache.key(compiler.identity, *linking, source)}.so", compile_source)
 

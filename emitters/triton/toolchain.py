@@ -12,10 +12,12 @@ import subprocess
 import sys
 import threading
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from emitters.triton.source import KernelSource, define
 from refcomp.errors import RefcompError
+from refcomp.runtime import cache
 
 _WARP_SIZE = 32
 _ADVICE = 'This is a fault in refcomp or Triton: please report it. backend="c" avoids it.'
@@ -49,7 +51,11 @@ def compile_here(
             compiled = triton.compile(source, GPUTarget("cuda", capability, _WARP_SIZE), options)
     except Exception as error:
         cause = f"Triton could not compile {kernel.name} for sm_{capability}:\n{_explain(error)}"
-        raise RefcompError(cause, _ADVICE) from error
+        raise _failure(cause) from error
+    if cache.is_cut_short(compiled.asm["cubin"]):  # on a full disk, ptxas reports success
+        for path in compiled.metadata_group.values():  # or Triton's cache would give it again
+            Path(path).unlink(missing_ok=True)
+        raise RefcompError(f"ptxas wrote only a part of {kernel.name}.", cache.SPACE_ADVICE)
     metadata = compiled.metadata
     launch = {
         "name": metadata.name,
@@ -58,6 +64,11 @@ def compile_here(
         "scratch_bytes": metadata.global_scratch_size,
     }
     return launch, compiled.asm["cubin"]
+
+
+def _failure(cause: str) -> RefcompError:
+    has_no_room = cache.is_about_space(cause) or f"error code -{signal.SIGXFSZ:d}" in cause
+    return RefcompError(cause, cache.SPACE_ADVICE if has_no_room else _ADVICE)
 
 
 def _explain(error: BaseException) -> str:
@@ -94,7 +105,7 @@ def compile_in_worker(
         try:
             pickle.dump((kernel, capability, options, cache_folder), worker.stdin)
             worker.stdin.flush()
-            answer: Compiled | str = pickle.load(worker.stdout)
+            answer: Compiled | RefcompError = pickle.load(worker.stdout)
         except BaseException as error:
             # After an interrupt too: the answer that is still to come would go to the next kernel.
             _worker_of.cache_clear()
@@ -102,8 +113,8 @@ def compile_in_worker(
             if isinstance(error, (EOFError, OSError, pickle.UnpicklingError)):
                 raise RefcompError(f"Triton crashed compiling {kernel.name}.", _ADVICE) from error
             raise
-    if isinstance(answer, str):
-        raise RefcompError(answer, _ADVICE)
+    if isinstance(answer, RefcompError):
+        raise answer
     return answer
 
 
@@ -137,5 +148,5 @@ def serve() -> None:
             try:
                 pickle.dump(compile_here(*request), answers)
             except RefcompError as error:
-                pickle.dump(error.cause, answers)
+                pickle.dump(error, answers)
             answers.flush()

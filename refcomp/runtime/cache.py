@@ -8,17 +8,30 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import errno
 import functools
 import hashlib
 import os
 import shutil
+import signal
+import struct
 import tempfile
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from refcomp.errors import RefcompError
+
 _DIGEST_BYTES = hashlib.sha256().digest_size
+
+# One of two tables ends a 64-bit ELF file: their offsets, then the size and count of each's rows.
+_ELF_HEADER = struct.Struct("=32xQQ6xHHHH2x")
+
+SPACE_ADVICE = (
+    "Free some disk space and call again, or set REFCOMP_CACHE_DIR and TMPDIR to folders that "
+    "have room."
+)
 
 
 @dataclass(frozen=True)
@@ -72,13 +85,32 @@ def key(*parts: str | bytes) -> str:
 
 def fetch(name: str, build: Callable[[], bytes]) -> Entry:
     """The entry called `name`, built and stored first if it is absent or damaged."""
-    if entry := _read(_chosen_folder() / name) or _read(folder() / name):
-        return entry
-    content = build()
     try:
-        return _write(folder() / name, content)
-    except OSError:
-        return _write(_stand_in_for(_chosen_folder()) / name, content)
+        if entry := _read(_chosen_folder() / name) or _read(folder() / name):
+            return entry
+        content = build()
+        try:
+            return _write(folder() / name, content)
+        except OSError:
+            return _write(_stand_in_for(_chosen_folder()) / name, content)
+    except OSError as error:
+        cause = f"Compiled code could not be written for the cache in {_chosen_folder()}: {error}"
+        raise RefcompError(cause, SPACE_ADVICE) from None
+
+
+def is_about_space(complaint: str) -> bool:
+    """Whether a compiler says that it had no room for a file."""
+    reasons = [*map(os.strerror, (errno.ENOSPC, errno.EDQUOT, errno.EFBIG))]
+    reasons += [str(signal.strsignal(signal.SIGXFSZ)), "No usable temporary directory"]
+    return any(reason in complaint for reason in reasons)
+
+
+def is_cut_short(binary: bytes) -> bool:
+    """Whether a compiler's output lacks its end. Once stored, it would break every later call."""
+    if len(binary) < _ELF_HEADER.size or not binary.startswith(b"\x7fELF\x02"):
+        return len(binary) < _ELF_HEADER.size
+    segments, sections, *rows = _ELF_HEADER.unpack_from(binary)
+    return bool(len(binary) < max(segments + rows[0] * rows[1], sections + rows[2] * rows[3]))
 
 
 def _read(path: Path) -> Entry | None:
@@ -98,6 +130,6 @@ def _write(path: Path, content: bytes) -> Entry:
             file.write(content + hashlib.sha256(content).digest())
         os.replace(draft, path)
     except BaseException:
-        os.unlink(draft)
+        Path(draft).unlink(missing_ok=True)
         raise
     return Entry(path, content, was_cached=False)
