@@ -78,9 +78,8 @@ class _HostWriter(StepWriter):
         elif program.temporaries:
             code.line(f"_Alignas(64) char scratch[{max(bounds(program.scratch_bytes)[1], 1)}];")
         for buffer, offset in program.temporaries.items():
-            element = stored_type(buffer.dtype)
-            place = f"({element} *)(scratch + {self.size(offset)})"
-            code.line(f"{element} *{self.names[buffer]} = {place};")
+            name, place = self.names[buffer], f"{self.size(offset)}, {self.size(buffer.size)}"
+            code.line(f"RC_TEMPORARY({stored_type(buffer.dtype)}, {name}, {place});")
 
     def _locals(self) -> None:
         code, program, names = self.code, self.program, self.names

@@ -1,5 +1,5 @@
 /* What host programs with run-time sizes and loops are written with. The macros use the locals
-   `given`, `runtime`, `status`, `fuel` and `deadline`, and the label `done`. */
+   `given`, `runtime`, `scratch`, `status`, `fuel` and `deadline`, and the label `done`. */
 #pragma once
 #include "kernel.h"
 #include "runtime.h"
@@ -10,6 +10,16 @@ enum { RC_OUT_OF_MEMORY = -1, RC_PYTHON_RAISED = -2 };
 #define RC_FAIL(reason) do { status = (reason); goto done; } while (0)
 
 #define RC_SWAP(a, b) do { __auto_type rc_held = a; a = b; b = rc_held; } while (0)
+
+/* Declares a temporary. For AddressSanitizer it has memory of its own, so that an overrun shows. */
+#ifdef __SANITIZE_ADDRESS__
+RC_INLINE void rc_free(void **memory) { __builtin_free(*memory); }
+#define RC_TEMPORARY(type, name, offset, count)                        \
+    type *name = __builtin_malloc(rc_max(count, 0) * sizeof(type));    \
+    __attribute__((cleanup(rc_free))) void *rc_memory_of_##name = name
+#else
+#define RC_TEMPORARY(type, name, offset, count) type *name = (type *)(scratch + (offset))
+#endif
 
 /* A number of bytes, given also its value in floating point, which cannot wrap round. */
 #define RC_CHECKED(exact, roughly) ((roughly) < 0x1p62 ? (exact) : (i64)1 << 62)

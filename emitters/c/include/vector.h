@@ -45,8 +45,9 @@ RC_INLINE int F(any)(MASK mask) {
 #endif
 }
 
-/* load_part and store_part touch only the first `count` elements, where 0 <= count <= L. */
-#if IN_X86_REGISTER && RC_VECTOR_BYTES == 64
+/* load_part and store_part touch only the first `count` elements, where 0 <= count <= L.
+   AddressSanitizer does not check masked accesses, so it gets the portable form. */
+#if IN_X86_REGISTER && RC_VECTOR_BYTES == 64 && !defined(__SANITIZE_ADDRESS__)
 
 #if BYTES == 64
 #define MASKED(name) __builtin_ia32_##name##512_mask
@@ -69,7 +70,7 @@ RC_INLINE void F(store_part)(T *target, V x, int count) {
 }
 #undef MASKED
 
-#elif IN_X86_REGISTER && RC_VECTOR_BYTES == 32 && BITS >= 32
+#elif IN_X86_REGISTER && RC_VECTOR_BYTES == 32 && BITS >= 32 && !defined(__SANITIZE_ADDRESS__)
 
 #if BYTES == 32
 #define MASKED(name) __builtin_ia32_##name##256

@@ -17,6 +17,14 @@
 #define KEPT_BYTES (256 << 20)
 #define KEPT_BLOCKS 32
 
+/* AddressSanitizer is told which bytes of a kept block are in use. */
+#ifdef __SANITIZE_ADDRESS__
+#include <sanitizer/asan_interface.h>
+#else
+#define ASAN_POISON_MEMORY_REGION(start, bytes)
+#define ASAN_UNPOISON_MEMORY_REGION(start, bytes)
+#endif
+
 static pthread_mutex_t kept_lock = PTHREAD_MUTEX_INITIALIZER;
 static void *kept[KEPT_BLOCKS]; /* oldest first */
 static int kept_count;
@@ -48,7 +56,10 @@ static void *reuse(i64 bytes) {
 static void *allocate(i64 bytes) {
     if (bytes < 0 || bytes > PTRDIFF_MAX - HUGE_PAGE_BYTES) return NULL;
     void *start = reuse(bytes);
-    if (start) return start;
+    if (start) {
+        ASAN_UNPOISON_MEMORY_REGION(start, bytes);
+        return start;
+    }
     int is_large = bytes >= LARGE_BLOCK_BYTES;
     if (posix_memalign(&start, is_large ? HUGE_PAGE_BYTES : ALIGNMENT, ALIGNMENT + bytes) != 0)
         return NULL;
@@ -66,6 +77,7 @@ static void release(void *block) {
         free(header_of(block));
         return;
     }
+    ASAN_POISON_MEMORY_REGION(block, capacity);
     pthread_mutex_lock(&kept_lock);
     while (kept_count == KEPT_BLOCKS || kept_bytes + capacity > KEPT_BYTES)
         free(header_of(take_kept(0)));
