@@ -15,10 +15,12 @@ from emitters.c.spelling import Needs, stored_type
 from emitters.c.steps import StepWriter, array_data
 from refcomp.ir.types import short_name
 from refcomp.schedule.loops import Kernel, Role
-from refcomp.schedule.program import Program
+from refcomp.schedule.program import Assign, Launch, Program, Repeat, all_steps
 from refcomp.shapes.affine import bounds, is_static
 
 _STACK_BYTES = 16 * 1024
+# The optimiser is quadratic in a function's length: it took 14 s over 3,600 launches and products.
+_OPTIMISED_STEPS = 200
 
 
 def write_host(program: Program, kernels: Mapping[Kernel, WrittenKernel], needs: Needs) -> str:
@@ -33,6 +35,8 @@ class _HostWriter(StepWriter):
             code.line(THRESHOLDS)
         self._arguments()
         code.line("")
+        if self._is_long_list_of_calls():
+            code.line("RC_UNOPTIMISED")
         with code.block(f"int {interface.ENTRY}(const struct rc_arguments *given)"):
             code.line("const rc_runtime *runtime = given->runtime;")
             self._unpack()
@@ -46,6 +50,12 @@ class _HostWriter(StepWriter):
                 code.line("runtime->release(scratch);")
             code.line("return status;")
         return str(code)
+
+    def _is_long_list_of_calls(self) -> bool:
+        steps = list(all_steps(self.program.steps))
+        return len(steps) > _OPTIMISED_STEPS and all(
+            self._is_call(x) for x in steps if isinstance(x, Repeat | Assign | Launch)
+        )
 
     def _arguments(self) -> None:
         code, inputs = self.code, {place.buffer for place in self.program.inputs}

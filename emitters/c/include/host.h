@@ -7,6 +7,13 @@
 /* Any other status is 0, or the number of the check that failed. interface.py has these too. */
 enum { RC_OUT_OF_MEMORY = -1, RC_PYTHON_RAISED = -2 };
 
+/* For a long host program that computes nothing itself, and so has nothing to gain. */
+#ifdef __clang__
+#define RC_UNOPTIMISED __attribute__((optnone, noinline))
+#else
+#define RC_UNOPTIMISED __attribute__((optimize("O0", "wrapv")))
+#endif
+
 #define RC_FAIL(reason) do { status = (reason); goto done; } while (0)
 
 #define RC_SWAP(a, b) do { __auto_type rc_held = a; a = b; b = rc_held; } while (0)
