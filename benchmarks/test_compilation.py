@@ -55,12 +55,15 @@ def test_growth(kind, ops, tmp_path):
     output = subprocess.check_output(
         [sys.executable, __file__, kind, str(ops)], env=os.environ | variables
     )
-    text = "Python {:.2f} s, C {:.2f} s; peaks of {:.0f} MB and {:.0f} MB; Python's grew by {:.0f} MB"
+    text = (
+        "Python {:.2f} s, C {:.2f} s; peaks of {:.0f} MB and {:.0f} MB; Python's grew by {:.0f} MB"
+    )
     print(f"\n{kind}, {ops:,} ops:", text.format(*json.loads(output)))
 
 
 @pytest.mark.parametrize(
-    ("body", "limit"), [("for _ in items: x = np.abs(x)", 50_000), ("for _ in items: pass", 500_000)]
+    ("body", "limit"),
+    [("for _ in items: x = np.abs(x)", 50_000), ("for _ in items: pass", 500_000)],
 )
 @pytest.mark.parametrize("excess", [-10, 1])
 def test_at_and_past_a_limit(body, limit, excess, tmp_path):

@@ -28,7 +28,9 @@ def test_three_times_the_operations_take_about_three_times_the_calls(kind, tmp_p
     _, short, long = map(calls, (33, 132, 396))
     assert long.total() < 3.3 * short.total()
     steep = [where for where, count in long.items() if count > max(6 * short[where], 2_000)]
-    assert not [where for where in steep if "refcomp" in where[0] and not where[0].endswith(BOUNDED)]
+    assert not [
+        where for where in steep if "refcomp" in where[0] and not where[0].endswith(BOUNDED)
+    ]
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
