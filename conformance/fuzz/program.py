@@ -17,6 +17,7 @@ _TYPES = "from types import SimpleNamespace\nfrom typing import Any\n"
 PRELUDE = f"{IMPORTS}{_TYPES}\n\n{inspect.getsource(sample)}"
 # From the messages of the refusals that the docs state for run-time aliases and sizes.
 DOCUMENTED_REFUSALS = ("on some runs only", "chosen by a branch or handed on", "turned out to be 1")
+ALIASING = "shares its memory with another one"
 
 _DRIVER = """
 import refcomp as rc
@@ -55,6 +56,7 @@ class Program:
     calls: tuple[Any, ...] = CALLS
     dynamic: bool | None = None  # as the option of `rc.compile`
     may_be_refused: bool = False  # for a documented reason
+    has_aliased_arguments: bool = False  # which gives one more such reason
 
     def __repr__(self) -> str:
         return f"\n{self.source}"
@@ -65,6 +67,7 @@ class Program:
         calls = [Call(make, self.tolerances, self.buffer_tolerance) for make in makers]
         verdict = judge(namespace["program"], calls, engine)
         is_documented = any(words in verdict.detail for words in DOCUMENTED_REFUSALS)
+        is_documented |= self.has_aliased_arguments and ALIASING in verdict.detail
         if verdict.outcome is Outcome.REFUSED and self.may_be_refused and is_documented:
             return Verdict(Outcome.EXCUSED, verdict.detail)
         return verdict

@@ -54,6 +54,8 @@ def results(settings: Settings, seed: int, jobs: int) -> Generator[Result, None,
                 if worker.pipe.closed:
                     workers[position] = _Worker(settings, next(seeds))
     finally:
+        for worker in workers:  # all at once, since one that holds a GPU takes seconds to die
+            worker.process.kill()
         for worker in workers:
             worker.stop()
 
@@ -66,8 +68,8 @@ class _Worker:
             prefix="refcomp-fuzz-", ignore_cleanup_errors=True
         )
         self.pipe, end = context.Pipe(duplex=False)
-        self._process = context.Process(target=_work, args=(end, settings, seed, self._cache.name))
-        self._process.start()
+        self.process = context.Process(target=_work, args=(end, settings, seed, self._cache.name))
+        self.process.start()
         end.close()
         self._running: Result | None = None
         self._heard = time.monotonic()
@@ -79,8 +81,8 @@ class _Worker:
         try:
             result: Result = self.pipe.recv()
         except EOFError:
-            self._process.join()
-            status = self._process.exitcode
+            self.process.join()
+            status = self.process.exitcode
             if status:
                 return self._lost(f"the process ended with status {status}")
             self.stop()
@@ -95,8 +97,8 @@ class _Worker:
         return self._running._replace(finding=Finding(self._emitter, Verdict(Outcome.CRASHED, why)))
 
     def stop(self) -> None:
-        self._process.kill()
-        self._process.join()
+        self.process.kill()
+        self.process.join()
         self.pipe.close()
         self._cache.cleanup()
 

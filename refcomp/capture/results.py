@@ -25,7 +25,7 @@ from refcomp.ir.layout import Layout
 from refcomp.ir.steps import Broadcast, Steps, apply_steps, view_layout
 from refcomp.ir.types import Kind
 from refcomp.numpy_api.traced import HostScalar, RunTimeInt, StaleCopy, Storage, Traced
-from refcomp.shapes.affine import Affine, Size, Variable, evaluate, is_backed, variables
+from refcomp.shapes.affine import Affine, Size, Variable, evaluate, is_backed, is_static, variables
 
 OUTPUTS = Source("run_the_graph()")  # bound by whoever runs the graph
 
@@ -119,12 +119,23 @@ class Results:
         source: Source = self._built[id(storage)]
         return source
 
+    def _may_be_another_result(self, storage: Storage) -> bool:
+        """Only where fixed sizes would settle it, since a refusal leads to a trace with those."""
+        others = [x for x in storage.aliases if id(x) in self._built and not isinstance(x, Chosen)]
+        sizes = [size for x in (storage, *others) for size in x.layout.shape]
+        return bool(others) and is_backed(*sizes) and not is_static(*sizes)
+
     def _new_base(self, storage: Storage) -> Source:
         if not isinstance(storage, Chosen):
             if is_backed(*storage.layout.shape) and any(x.is_input for x in storage.aliases):
                 raise RefcompError(
                     "This returns a reshaped array that may or may not be a view of an argument.",
                     "Return a .copy() of it.",
+                )
+            if self._may_be_another_result(storage):
+                raise RefcompError(
+                    "This returns two arrays that share memory for some sizes only.",
+                    "Return a .copy() of one.",
                 )
             return self._output(storage.root, storage.layout)
         if storage.is_loose:

@@ -173,12 +173,21 @@ def _passed_through(op: ops.Cond) -> list[list[int]]:
 
 
 def _leading_to_commits(graph: Graph) -> dict[Value, Value]:
-    """For each value that is committed, or is updated into one that is: the input."""
+    """For each value that is updated into an input's last commit: the input.
+
+    An input is left out if another commit would overwrite those values on the way.
+    """
     targets: dict[Value, Value] = {}
+    last: dict[Value, Node] = {}
+    replaced: set[Value] = set()
     for node in reversed(graph.nodes):
         if isinstance(node.op, ops.Commit):
-            targets[node.operands[1]] = node.operands[0]
+            home, latest = node.operands
+            if last.setdefault(home, node) is node:
+                targets[latest] = home
+            elif targets.get(latest) is not home:
+                replaced.add(home)
         for result, operands in _earlier_versions(node).items():
             if result in targets:
                 targets.update(dict.fromkeys(operands, targets[result]))
-    return targets
+    return {value: home for value, home in targets.items() if home not in replaced}

@@ -1,6 +1,7 @@
 """Faults that the fuzzer found, each reduced to a few lines."""
 
 import numpy as np
+import pytest
 
 from conformance.judge import Call, emitter_engine, judge
 
@@ -34,3 +35,32 @@ def test_a_symbolic_size_that_can_only_be_zero_compiles(backend):
         return w.T[k, k : k + 2].copy()
 
     assert_matches_numpy(window, backend, (np.arange(16).reshape(8, 2).T.copy(), -2))
+
+
+def reads_late(x, at):
+    x[0] = 1
+    early = np.broadcast_to(x.astype(np.int64), (2, 4)).reshape(4, 2)
+    np.add.at(x, at, x[0])  # it can raise, so the first write has reached the caller by now
+    return early
+
+
+def gathers_late(x, at):
+    x[0] = 1
+    early = x.copy()
+    np.add.at(x, at, x[0])
+    return early[at + 1]
+
+
+@pytest.mark.parametrize("dtype", [bool, np.float16])  # these are scattered in a wider copy
+@pytest.mark.parametrize("function", [reads_late, gathers_late])
+def test_a_state_of_an_argument_outlives_its_replacement(backend, function, dtype):
+    assert_matches_numpy(function, backend, (np.zeros(4, dtype), np.array([1, 2])), dynamic=False)
+
+
+def test_results_that_share_memory_only_for_some_sizes_do_so(backend):
+    def two_views(x):
+        part = (x + 1)[:, ::-1]
+        return part, part.reshape(part.shape[::-1])
+
+    calls = [(np.ones(shape),) for shape in [(4, 3, 4), (4, 3, 5)]]
+    assert_matches_numpy(lambda x: two_views(x[1:]), backend, (np.ones((5, 3, 4)),), *calls)

@@ -3,7 +3,7 @@
 from random import Random
 
 from conformance.fuzz.control import higher_order, python_flow, statements
-from conformance.fuzz.control.calls import ARGUMENTS, PARAMETERS, comparable, draw_calls
+from conformance.fuzz.control.calls import ARGUMENTS, PARAMETERS, Setting, comparable, draw_calls
 from conformance.fuzz.control.expressions import WHOLE_NUMBERS, fresh
 from conformance.fuzz.control.scope import INT, SCALAR, Role, Scope, Statement, Variable, suite
 from conformance.fuzz.program import Program
@@ -63,7 +63,9 @@ def draw(random: Random, family: str, max_elements: int, max_lines: int) -> Prog
         calls = comparable(source, draw_calls(random, _CALLS, max_elements), max_lines)
         if sum(calls.values()) >= 2:
             dynamic = random.choice([None, True, True])
-            return Program(source, EXACT_BUT_ZEROS, EXACT_BUT_ZEROS, tuple(calls), dynamic, True)
+            is_aliased = any(Setting(*call).layouts[1] in "=+" for call in calls)
+            exact = EXACT_BUT_ZEROS
+            return Program(source, exact, exact, tuple(calls), dynamic, True, is_aliased)
 
 
 def _source(random: Random, family: str) -> str:

@@ -4,7 +4,7 @@ import inspect
 from dataclasses import dataclass
 from typing import Any
 
-from conformance.fuzz.program import DOCUMENTED_REFUSALS, PRELUDE, Program
+from conformance.fuzz.program import ALIASING, DOCUMENTED_REFUSALS, PRELUDE, Program
 from conformance.fuzz.stages import ORACLE, Stage
 from conformance.fuzz.transforms import claims
 from conformance.judge import PASSED, Outcome, Verdict, emitter_engine, observe, quiet, unexpected
@@ -12,7 +12,6 @@ from conformance.source import load
 
 # The script has the text of `claims` in place of this.
 HEADER = "from conformance.fuzz.transforms.claims import arguments, mapped, rc\n"
-_ALIASING = "shares its memory with another one"
 _DRIVER = """
 trial = Trial(program, {case}, functools.partial(rc.compile, backend={backend!r}))
 for calls in trial.runs({calls}):
@@ -62,7 +61,7 @@ class TransformedProgram(Program):
         """A refusal over aliases is documented only if it is not the transform that causes it."""
         if verdict.outcome is not Outcome.REFUSED:
             return False
-        if _ALIASING in verdict.detail:
+        if ALIASING in verdict.detail:
             compiled = emitter_engine(ORACLE, dynamic=True)(self._function())
-            return _ALIASING in str(observe(compiled, claims.arguments(call)).error)
+            return ALIASING in str(observe(compiled, claims.arguments(call)).error)
         return any(words in verdict.detail for words in DOCUMENTED_REFUSALS)
