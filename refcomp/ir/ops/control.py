@@ -112,6 +112,11 @@ class Loop(Control):
         return replace(self, body=subgraphs[0])
 
     @property
+    def has_effect(self) -> bool:
+        """What follows a loop that never ends must not run."""
+        return super().has_effect or (self.stop is None and always_goes_on(self.body))
+
+    @property
     def carries(self) -> int:
         return len(self.body.outputs) - 1
 

@@ -151,6 +151,19 @@ def test_ctrl_c_stops_a_loop_and_earlier_writes_stand(run_python):
     assert run_python(script) == "KeyboardInterrupt True\n" * 3
 
 
+def test_a_loop_that_does_nothing_for_ever_is_not_skipped(run_python):
+    script = """
+@rc.compile
+def idle(x):
+    x[1] = 3
+    if x[0] > 0:
+        while True:
+            pass
+interrupted(idle)
+"""
+    assert run_python(ENDLESS + script) == "KeyboardInterrupt True\n"
+
+
 def test_the_error_is_whatever_the_handler_raises(run_python):
     script = """
 signal.signal(signal.SIGUSR1, lambda *_: 1 / 0)
