@@ -1,20 +1,20 @@
 """The command line: run the table and the fuzzer against one emitter."""
 
 import argparse
+import functools
 import sys
 import textwrap
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from conformance import command
 from conformance.fuzz.control import campaign as control
 from conformance.fuzz.control.programs import FAMILIES
 from conformance.fuzz.program import Finding, Program
 from conformance.fuzz.transforms import campaign as transforms
 from conformance.fuzz.transforms.programs import TRANSFORMS
 from conformance.judge import Outcome, Verdict, emitter_engine
-from conformance.ops import check
-from conformance.table import TABLE
 
 
 def main(command_line: Sequence[str] | None = None) -> int:
@@ -26,7 +26,11 @@ def main(command_line: Sequence[str] | None = None) -> int:
         parser.error("--control needs --max-elements of 100 or more, and --max-lines of 50")
     if options.transforms and options.max_lines < 50:
         parser.error("--transforms needs --max-lines of 50 or more")
-    counts = {} if options.no_table else {"ops": Counter(_run_table(options))}
+    try:
+        matrix = command.run_table(options, functools.partial(emitter_engine, options.emitter))
+    except command.CannotRun as error:
+        parser.exit(2, f"{parser.prog}: error: {error}\n")
+    counts = matrix.tallies() if matrix else {}
     if options.fuzz:
         counts["programs"] = Counter(_run_fuzzer(options))
     if options.control:
@@ -35,10 +39,12 @@ def main(command_line: Sequence[str] | None = None) -> int:
         counts["transformed programs"] = Counter(_run_transform_fuzzer(options))
     outcomes = sum(counts.values(), Counter[Outcome]())
     if not outcomes:
-        parser.error("nothing to run" if options.no_table else f"no op contains {options.k!r}")
+        parser.error("nothing to run")
     for subject, count in counts.items():
         tally = ", ".join(f"{count[outcome]} {outcome.value}" for outcome in Outcome)
         print(f"{options.emitter}: {count.total()} {subject}: {tally}")
+    if matrix and not matrix.passed:
+        return 1
     return 0 if all(Verdict(outcome).is_allowed for outcome in outcomes) else 1
 
 
@@ -48,7 +54,8 @@ def _parser() -> argparse.ArgumentParser:
     )
     add = parser.add_argument
     add("--emitter", required=True, metavar="NAME", help="numpy, c, triton or an installed emitter")
-    add("-k", default="", metavar="TEXT", help="run only the ops whose code contains this")
+    add("-k", default="", metavar="TEXT", help="only the ops that contain this, or this section")
+    command.add_flags(parser)
     add("--fuzz", type=int, default=0, metavar="N", help="also run this many fuzzed programs")
     add("--dynamic", action="store_true", help="use dynamic=True, and resize the ops")
     add("--no-table", action="store_true", help="run only fuzzed programs")
@@ -61,16 +68,6 @@ def _parser() -> argparse.ArgumentParser:
     add("--max-elements", type=int, default=300_000, metavar="M", help="the largest fuzzed array")
     add("--no-shrink", action="store_true", help="print failing programs as they were drawn")
     return parser
-
-
-def _run_table(options: argparse.Namespace) -> Iterator[Outcome]:
-    for op in TABLE:
-        if options.k in op.code:
-            engine = emitter_engine(options.emitter, options.dynamic or None)
-            verdict = check(op, engine, resizes=options.dynamic)
-            if not verdict.passed:
-                print(f"FAILED {op.code}\n{textwrap.indent(str(verdict), '    ')}\n", flush=True)
-            yield verdict.outcome
 
 
 def _run_fuzzer(options: argparse.Namespace) -> Iterator[Outcome]:

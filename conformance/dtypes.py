@@ -17,6 +17,11 @@ INTEGERS: tuple[DType, ...] = tuple(
 FULL_FLOATS: tuple[DType, ...] = (np.dtype("float64"), np.dtype("float32"))
 FLOATS: tuple[DType, ...] = (*FULL_FLOATS, np.dtype("float16"), BFLOAT16)
 DTYPES = (*FLOATS, *INTEGERS, BOOL)
+NUMBERS = (*FLOATS, *INTEGERS)
+# One dtype of each width, for ops that move elements without looking at them.
+WIDTHS = tuple(np.dtype(name) for name in ("float32", "int64", "float16", "bool"))
+# One float and one integer.
+KINDS = tuple(np.dtype(name) for name in ("float32", "int16"))
 
 
 def is_float(dtype: DType) -> bool:

@@ -14,6 +14,7 @@ import numpy as np
 import refcomp as rc
 from conformance.dtypes import Array
 from conformance.tolerance import EXACT, Tolerance, first_difference
+from refcomp.errors import UnsupportedError
 
 Function: TypeAlias = Callable[..., Any]
 Engine: TypeAlias = Callable[[Function], Function]
@@ -30,6 +31,7 @@ class Outcome(enum.Enum):
     CRASHED = "crashed"
     EXCUSED = "refused as documented"
     SKIPPED = "skipped"  # no call had one right answer
+    UNSUPPORTED = "declared unsupported"
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,7 @@ class Verdict:
 
     @property
     def is_allowed(self) -> bool:
-        return self.outcome in (Outcome.PASSED, Outcome.EXCUSED, Outcome.SKIPPED)
+        return self.outcome not in (Outcome.WRONG, Outcome.REFUSED, Outcome.CRASHED)
 
     def __str__(self) -> str:
         return f"{self.outcome.value}: {self.detail}" if self.detail else self.outcome.value
@@ -88,15 +90,17 @@ def observe(function: Function, arguments: Sequence[Any]) -> Observation:
             return Observation(arguments, error=error)
 
 
-def judge(function: Function, calls: Sequence[Call], engine: Engine) -> Verdict:
-    """Whether `engine(function)` can be told from `function` by these calls."""
+def judge(
+    function: Function, calls: Sequence[Call], engine: Engine, reference: Function | None = None
+) -> Verdict:
+    """Whether these calls can tell `engine(function)` from `reference`, or else from `function`."""
     compiling = observe(engine, [function])
     if compiling.error:
         return unexpected(compiling.error)
     # Comparing only after the last call also catches a call that overwrites an earlier result.
     observations = [observe(compiling.result, call.arguments()) for call in calls]
     for number, (call, actual) in enumerate(zip(calls, observations), start=1):
-        verdict = _compare(observe(function, call.arguments()), actual, call)
+        verdict = _compare(observe(reference or function, call.arguments()), actual, call)
         if not verdict.passed:
             return Verdict(verdict.outcome, f"call {number}: {verdict.detail}")
     return PASSED
@@ -127,6 +131,8 @@ def public_type(error: Exception | None) -> type:
 
 
 def unexpected(error: Exception) -> Verdict:
+    if isinstance(error, UnsupportedError):
+        return Verdict(Outcome.UNSUPPORTED, error.cause)
     if isinstance(error, rc.RefcompError):
         return Verdict(Outcome.REFUSED, str(error))
     return Verdict(Outcome.CRASHED, "".join(traceback.format_exception(error, limit=-3)).strip())

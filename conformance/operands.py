@@ -88,6 +88,17 @@ def far_from_zero(random: Generator, dtype: DType, shape: Shape) -> Array:
     return np.asarray(small(random, dtype, shape) + 1000, dtype)
 
 
+def apart(*shapes: Shape) -> Operands:
+    """Between 0.25 and 0.8 and all different, so that a finite difference crosses no kink."""
+
+    def operands(random: Generator, dtype: DType) -> tuple[Array, ...]:
+        values = iter((65 + 2 * random.permutation(70)) / 256)
+        drawn = (np.fromiter(values, np.float64, int(np.prod(shape))) for shape in shapes)
+        return tuple(array.reshape(shape).astype(dtype) for array, shape in zip(drawn, shapes))
+
+    return operands
+
+
 def not_zero(random: Generator, dtype: DType, shape: Shape) -> Array:
     """NumPy finds an integer's reciprocal by casting a float, which for zero is undefined."""
     values = anything(random, dtype, shape)

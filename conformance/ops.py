@@ -1,13 +1,17 @@
 """An entry of the table, and how it becomes one function that covers all its dtypes."""
 
+import enum
+import itertools
+import textwrap
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from conformance import operands as data
+from conformance import plain
 from conformance.dtypes import DTYPES, FULL_FLOATS, Array, DType, is_float, wider
 from conformance.judge import (
     Call,
@@ -37,12 +41,29 @@ RESIZINGS: tuple[Callable[[int], int], ...] = (
 
 @dataclass(frozen=True)
 class Op:
-    """`code` is statements separated by "; " and then the result, in operands `x`, `y` and `z`."""
+    """`code` is statements separated by "; " and then the result, in operands `x`, `y` and `z`.
+
+    Code of several lines is a function's body as it stands, and has a `name`.
+    """
 
     code: str
     operands: data.Operands
     tolerance: Tolerance = EXACT
     dtypes: tuple[DType, ...] = DTYPES
+    quick: tuple[DType, ...] = ()  # the dtypes of a quick run, if not all
+    name: str = ""
+    expected: str = ""  # code for the right result, if `conformance.plain` cannot run `code`
+    symbolic: bool = False  # compiled with dynamic=True, and called again with other sizes
+
+    @property
+    def label(self) -> str:
+        return self.name or self.code
+
+
+class Depth(enum.Enum):
+    QUICK = "quick"  # the op's `quick` dtypes, and of those that raise alike only the first
+    FULL = "full"  # every dtype and every layout
+    EXHAUSTIVE = "exhaustive"  # every dtype in every layout
 
 
 @dataclass(frozen=True)
@@ -65,57 +86,88 @@ class Case:
 
 
 def check(op: Op, engine: Engine, *, resizes: bool = False) -> Verdict:
-    """With `resizes`, the compiled function is called again with other sizes."""
-    cases = list(_cases(op))
-    namespace = load(_source(op, arity=len(cases[0].values)))
-    batches = _batches(namespace["op"], cases)
-    for resize in RESIZINGS if resizes else ():
-        batches += _batches(namespace["op"], [case.cropped(resize) for case in cases])
-    calls = [_call(op, namespace["op"], batch) for batch in batches]
-    verdict = judge(namespace["each_case"], calls, engine)
-    if verdict.passed:
+    """One verdict on a quick run. With `resizes`, the op is called again with other sizes."""
+    return check_cases(op, cases_of(op, Depth.QUICK), engine, resizes)
+
+
+def check_cases(op: Op, cases: Sequence[Case], engine: Engine, resizes: bool = False) -> Verdict:
+    arity = len(cases[0].values)
+    right = plain_functions(op, arity)
+    batches = _batches(right["op"], cases)
+    for resize in RESIZINGS if resizes or op.symbolic else ():
+        batches += _batches(right["op"], _few(right["op"], [x.cropped(resize) for x in cases]))
+    calls = [_call(op, right["op"], batch) for batch in batches]
+    verdict = judge(functions(op.code, arity)["each_case"], calls, engine, right["each_case"])
+    if verdict.is_allowed:
         return verdict
     return Verdict(verdict.outcome, f"{verdict.detail}\n{_legend(batches)}")
 
 
-def _batches(function: Function, cases: list[Case]) -> list[list[Case]]:
-    """All the cases that return go in one call, as compiling is what takes the time."""
-    returning: list[Case] = []
-    raising: dict[type, Case] = {}
-    for case in cases:
-        if error := observe(function, case.arguments()).error:
-            raising.setdefault(public_type(error), case)
-        else:
-            returning.append(case)
-    # An exception ends a call, so each kind needs a call of its own.
-    return [returning, *([case] for case in raising.values())]
-
-
-def _cases(op: Op) -> Iterator[Case]:
-    """Every dtype and every layout. Which meets which varies by op, to keep the kernels few."""
+def cases_of(op: Op, depth: Depth) -> list[Case]:
+    """The same on every run, and in the order of the dtypes."""
     seed = zlib.crc32(op.code.encode())
     random = np.random.default_rng(seed)
-    common = [dtype for dtype in op.dtypes if dtype in FULL_FLOATS]
+    dtypes = (op.quick or op.dtypes) if depth is Depth.QUICK else op.dtypes
+    pairings = _pairings(dtypes, seed)
+    if depth is Depth.FULL:  # an op with few dtypes has not met every layout yet
+        met = {layout for _, layout in pairings}
+        pairings += [(dtypes[0], layout) for layout in LAYOUTS if layout not in met]
+    if depth is Depth.EXHAUSTIVE:
+        pairings = list(itertools.product(dtypes, LAYOUTS + DEGENERATE_LAYOUTS))
+    with quiet():
+        cases = [Case(dtype, layout, op.operands(random, dtype)) for dtype, layout in pairings]
+    if depth is Depth.QUICK:
+        cases = _few(plain_functions(op, len(cases[0].values))["op"], cases)
+    return sorted(cases, key=lambda case: dtypes.index(case.dtype))
+
+
+def _pairings(dtypes: tuple[DType, ...], seed: int) -> list[tuple[DType, Callable[[Array], Array]]]:
+    """Which dtype meets which layout varies by op, to keep the kernels few."""
+    common = [dtype for dtype in dtypes if dtype in FULL_FLOATS]
     # Vector code for the common floats runs on contiguous data, so that pairing is always made.
     pairings = [(dtype, LAYOUTS[0]) for dtype in common]
-    others = [dtype for dtype in op.dtypes if dtype not in common] + common[-1:]
+    others = [dtype for dtype in dtypes if dtype not in common] + common[-1:]
     pairings += [(dtype, LAYOUTS[(seed + i) % len(LAYOUTS)]) for i, dtype in enumerate(others)]
     for i, layout in enumerate(DEGENERATE_LAYOUTS):
-        pairings.append((op.dtypes[(seed + i) % len(op.dtypes)], layout))
-    for dtype, pairing_layout in dict.fromkeys(pairings):
-        with quiet():
-            values = op.operands(random, dtype)
-        yield Case(dtype, pairing_layout, values)
+        pairings.append((dtypes[(seed + i) % len(dtypes)], layout))
+    return list(dict.fromkeys(pairings))
 
 
-def _source(op: Op, arity: int) -> str:
-    *statements, result = op.code.split("; ")
-    parameters = ", ".join("xyz"[:arity])
-    body = "".join(f"    {line}\n" for line in [*statements, f"return {result}"])
-    return (
-        f"{IMPORTS}\n\ndef op({parameters}):\n{body}\n\n"
+def _few(function: Function, cases: Sequence[Case]) -> list[Case]:
+    """The cases that return, and one for each kind of exception."""
+    kept: dict[object, Case] = {}
+    for number, case in enumerate(cases):
+        error = observe(function, case.arguments()).error
+        kept.setdefault(public_type(error) if error else number, case)
+    return list(kept.values())
+
+
+def _batches(function: Function, cases: Sequence[Case]) -> list[list[Case]]:
+    """All the cases that return go in one call, as compiling is what takes the time."""
+    returning: list[Case] = []
+    raising: list[Case] = []
+    for case in cases:
+        (raising if observe(function, case.arguments()).error else returning).append(case)
+    # An exception ends a call, so each needs a call of its own.
+    return [batch for batch in (returning, *([case] for case in raising)) if batch]
+
+
+def functions(code: str, arity: int) -> dict[str, Any]:
+    """A module with `op`, for one case, and `each_case`, for a list of them."""
+    *statements, result = code.split("; ")
+    body = code if "\n" in code else "\n".join([*statements, f"return {result}"])
+    body = textwrap.indent(textwrap.dedent(body).strip(), "    ")
+    return load(
+        f"{IMPORTS}import refcomp as rc\n\n\ndef op({', '.join('xyz'[:arity])}):\n{body}\n\n\n"
         "def each_case(cases):\n    return [op(*operands) for operands in cases]\n"
     )
+
+
+def plain_functions(op: Op, arity: int) -> dict[str, Any]:
+    """The functions that give the right result, with no compiler in them."""
+    module = functions(op.expected or op.code, arity)
+    module["rc"] = plain
+    return module
 
 
 def _call(op: Op, function: Function, cases: list[Case]) -> Call:

@@ -19,6 +19,10 @@ class Tolerance:
     signed_zeros: bool = True
     floor: float = 0
 
+    def describe(self) -> str:
+        floor = f" at {self.floor:g} or more" if self.floor else ""
+        return f"{self.ulps:g} ulp{floor}{'' if self.signed_zeros else ', either zero'}"
+
 
 EXACT = Tolerance()
 EXACT_BUT_ZEROS = Tolerance(signed_zeros=False)

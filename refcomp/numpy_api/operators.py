@@ -219,7 +219,7 @@ def _item_at(x: Any, *at: Any) -> Any:
     return python_scalars.to_python(x, item)
 
 
-_PROPERTIES: dict[str, Callable[[Any], Any]] = {
+PROPERTIES: dict[str, Callable[[Any], Any]] = {
     "T": lambda x: x.transpose(),
     "mT": lambda x: np.matrix_transpose(x),
     "real": lambda x: x,
@@ -240,8 +240,8 @@ def attribute(x: Traced, name: str) -> Any:
         return getattr(x, name)
     if name == "__class__":
         return x.python_type
-    if name in _PROPERTIES and x.kind is not Kind.PYTHON:
-        return _PROPERTIES[name](x)
+    if name in PROPERTIES and x.kind is not Kind.PYTHON:
+        return PROPERTIES[name](x)
     if x.kind is not Kind.PYTHON and callable(method := getattr(np.ndarray, name, None)):
         return lambda *args, **kwargs: call(x.recorder, method, (x, *args), kwargs)
     if isinstance(x, HostScalar):
