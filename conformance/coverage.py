@@ -14,7 +14,7 @@ import numpy as np
 
 import refcomp as rc
 from conformance.judge import Function, observe
-from conformance.ops import Depth, Op, cases_of, functions, plain_functions
+from conformance.ops import Depth, Op, cases_of, functions
 from emitters.c.target import CPU
 from refcomp.capture.intrinsics import INTRINSICS
 from refcomp.ir import graph, ops
@@ -72,13 +72,12 @@ def _own_functions() -> list[Function]:
 
 
 def _operators() -> list[str]:
-    """Plain, reflected and in place. `__index__` is only ever given a constant."""
-    names = {name.strip("_") for name in vars(operator)} - {"index"} | {"divmod"}
+    """Plain, reflected and in place. Two give a Python value, and so only take constants."""
+    names = {name.strip("_") for name in vars(operator)} - {"index", "contains"} | {"divmod"}
     spellings = {f"__{side}{name}__" for name in names for side in ("", "r")}
     return [name for name, x in vars(Traced).items() if name in spellings and callable(x)]
 
 
-@functools.cache
 def _is_lowered(ufunc: np.ufunc, method: Any) -> bool:
     function = functions(f"{_name(ufunc)}.{method.__name__}{_METHODS[method]}", 1)["op"]
     arrays = [np.ones(2, dtype) for dtype in (bool, np.int64, np.float64)]
@@ -89,10 +88,9 @@ def _is_lowered(ufunc: np.ufunc, method: Any) -> bool:
 @functools.cache
 def used_by(op: Op) -> frozenset[str]:
     """For the first of its cases that returns, or if none does the first."""
-    cases = cases_of(op, Depth.QUICK)
+    cases = cases_of(op, Depth.FULL)
     function = functions(op.code, len(cases[0].values))["op"]
-    right = plain_functions(op, len(cases[0].values))["op"]
-    case = next((case for case in cases if not observe(right, case.arguments()).error), cases[0])
+    case = next((case for case in cases if not case.trial.error), cases[0])
     with _Watch() as watch:
         traced = observe(lambda: prepare(rc.trace(function, *case.arguments()), CPU), [])
     return frozenset(() if traced.error else watch.seen)

@@ -1,6 +1,7 @@
 """An entry of the table, and how it becomes one function that covers all its dtypes."""
 
 import enum
+import functools
 import itertools
 import textwrap
 import zlib
@@ -17,6 +18,7 @@ from conformance.judge import (
     Call,
     Engine,
     Function,
+    Observation,
     Verdict,
     judge,
     leaves,
@@ -54,6 +56,7 @@ class Op:
     name: str = ""
     expected: str = ""  # code for the right result, if `conformance.plain` cannot run `code`
     symbolic: bool = False  # compiled with dynamic=True, and called again with other sizes
+    needs_axis: bool = False  # means nothing for a 0-d array, not even an error of NumPy's
 
     @property
     def label(self) -> str:
@@ -71,6 +74,11 @@ class Case:
     dtype: DType
     layout: Callable[[Array], Array]
     values: tuple[Array, ...]
+    reference: Function  # gives the right result, with no compiler in it
+
+    @functools.cached_property
+    def trial(self) -> Observation:
+        return observe(self.reference, self.arguments())
 
     def arguments(self) -> tuple[Array, ...]:
         return tuple(self.layout(array) for array in self.values)
@@ -91,13 +99,12 @@ def check(op: Op, engine: Engine, *, resizes: bool = False) -> Verdict:
 
 
 def check_cases(op: Op, cases: Sequence[Case], engine: Engine, resizes: bool = False) -> Verdict:
-    arity = len(cases[0].values)
-    right = plain_functions(op, arity)
-    batches = _batches(right["op"], cases)
+    batches = _batches(cases)
     for resize in RESIZINGS if resizes or op.symbolic else ():
-        batches += _batches(right["op"], _few(right["op"], [x.cropped(resize) for x in cases]))
-    calls = [_call(op, right["op"], batch) for batch in batches]
-    verdict = judge(functions(op.code, arity)["each_case"], calls, engine, right["each_case"])
+        batches += _batches(_few([case.cropped(resize) for case in cases]))
+    calls = [_call(op, batch) for batch in batches]
+    function = functions(op.code, len(cases[0].values))["each_case"]
+    verdict = judge(function, calls, engine, lambda batch: [cases[0].reference(*x) for x in batch])
     if verdict.is_allowed:
         return verdict
     return Verdict(verdict.outcome, f"{verdict.detail}\n{_legend(batches)}")
@@ -114,10 +121,14 @@ def cases_of(op: Op, depth: Depth) -> list[Case]:
         pairings += [(dtypes[0], layout) for layout in LAYOUTS if layout not in met]
     if depth is Depth.EXHAUSTIVE:
         pairings = list(itertools.product(dtypes, LAYOUTS + DEGENERATE_LAYOUTS))
+    if op.needs_axis:
+        pairings = [pair for pair in pairings if pair[1] is not data.zero_dimensional]
     with quiet():
-        cases = [Case(dtype, layout, op.operands(random, dtype)) for dtype, layout in pairings]
-    if depth is Depth.QUICK:
-        cases = _few(plain_functions(op, len(cases[0].values))["op"], cases)
+        drawn = [op.operands(random, dtype) for dtype, _ in pairings]
+    module = functions(op.expected or op.code, len(drawn[0]))
+    module["rc"] = plain
+    cases = [Case(*pairing, values, module["op"]) for pairing, values in zip(pairings, drawn)]
+    cases = _few(cases) if depth is Depth.QUICK else cases
     return sorted(cases, key=lambda case: dtypes.index(case.dtype))
 
 
@@ -133,21 +144,21 @@ def _pairings(dtypes: tuple[DType, ...], seed: int) -> list[tuple[DType, Callabl
     return list(dict.fromkeys(pairings))
 
 
-def _few(function: Function, cases: Sequence[Case]) -> list[Case]:
+def _few(cases: Sequence[Case]) -> list[Case]:
     """The cases that return, and one for each kind of exception."""
     kept: dict[object, Case] = {}
     for number, case in enumerate(cases):
-        error = observe(function, case.arguments()).error
+        error = case.trial.error
         kept.setdefault(public_type(error) if error else number, case)
     return list(kept.values())
 
 
-def _batches(function: Function, cases: Sequence[Case]) -> list[list[Case]]:
+def _batches(cases: Sequence[Case]) -> list[list[Case]]:
     """All the cases that return go in one call, as compiling is what takes the time."""
     returning: list[Case] = []
     raising: list[Case] = []
     for case in cases:
-        (raising if observe(function, case.arguments()).error else returning).append(case)
+        (raising if case.trial.error else returning).append(case)
     # An exception ends a call, so each needs a call of its own.
     return [batch for batch in (returning, *([case] for case in raising)) if batch]
 
@@ -163,15 +174,8 @@ def functions(code: str, arity: int) -> dict[str, Any]:
     )
 
 
-def plain_functions(op: Op, arity: int) -> dict[str, Any]:
-    """The functions that give the right result, with no compiler in them."""
-    module = functions(op.expected or op.code, arity)
-    module["rc"] = plain
-    return module
-
-
-def _call(op: Op, function: Function, cases: list[Case]) -> Call:
-    precise = [_precise(function, case) for case in cases] if op.tolerance.ulps else None
+def _call(op: Op, cases: list[Case]) -> Call:
+    precise = [_precise(case) for case in cases] if op.tolerance.ulps else None
     return Call(
         arguments=lambda: [[case.arguments() for case in cases]],
         tolerance=op.tolerance,
@@ -180,14 +184,14 @@ def _call(op: Op, function: Function, cases: list[Case]) -> Call:
     )
 
 
-def _precise(function: Function, case: Case) -> Any:
+def _precise(case: Case) -> Any:
     """The result in a higher precision, from operands first rounded as NumPy rounds them."""
-    first = next(iter(leaves(observe(function, case.arguments()).result).values()))
+    first = next(iter(leaves(case.trial.result).values()))
     dtype = np.asarray(first).dtype
     if not is_float(dtype):
         return None
     with quiet():
-        return function(*(array.astype(dtype).astype(wider(dtype)) for array in case.arguments()))
+        return case.reference(*(x.astype(dtype).astype(wider(dtype)) for x in case.arguments()))
 
 
 def _legend(batches: list[list[Case]]) -> str:

@@ -73,13 +73,13 @@ def checkpoint(function: Function) -> Function:
 def vmap(function: Function, in_axes: Sequence[int | None] = (), out_axes: int = 0) -> Function:
     def looped(*arguments: Array) -> Any:
         axes = in_axes or [0] * len(arguments)
-        if any(axis is not None and axis >= x.ndim for x, axis in zip(arguments, axes)):
-            raise ValueError("there is no such axis to map")
         moved = [None if a is None else np.moveaxis(x, a, 0) for x, a in zip(arguments, axes)]
         (count,) = {len(x) for x in moved if x is not None}
 
         def example(take: Callable[[Array], Any]) -> Any:
-            return function(*(x if rows is None else take(rows) for x, rows in zip(arguments, moved)))
+            return function(
+                *(x if rows is None else take(rows) for x, rows in zip(arguments, moved))
+            )
 
         results = [example(lambda rows, k=k: rows[k]) for k in range(count)]  # type: ignore[misc]
         # With no examples, one that is made up gives the shape.

@@ -1,9 +1,7 @@
 """The table's NumPy ops: what is computed, on what data, and how close it must come."""
 
-import numpy as np
-
 from conformance import operands as data
-from conformance.dtypes import BOOL, DTYPES, KINDS, FLOATS, FULL_FLOATS, INTEGERS, WIDTHS, spell
+from conformance.dtypes import BOOL, DTYPES, FLOATS, FULL_FLOATS, INTEGERS, KINDS, WIDTHS, spell
 from conformance.operands import MATRIX, ROW, against, arrays, indexed, masked, pairs
 from conformance.ops import Op
 from conformance.tolerance import EXACT_BUT_ZEROS, Tolerance
@@ -275,7 +273,12 @@ READS = (
     Op("x[z, 1:]", indexed((1,), high=6), quick=WIDTHS),
     Op("x[z, 0]", indexed((1,), low=-6), quick=WIDTHS),
     Op("x.take(z), np.take_along_axis(x, z[None], 1)", indexed((1,)), quick=KINDS),
-    Op("x[0, np.abs(y)]", arrays(MATRIX, (ROW,), fill=data.small), dtypes=INTEGERS, quick=INTEGERS[-1:]),
+    Op(
+        "x[0, np.abs(y)]",
+        arrays(MATRIX, (ROW,), fill=data.small),
+        dtypes=INTEGERS,
+        quick=INTEGERS[-1:],
+    ),
 )
 
 WRITES = (
@@ -298,7 +301,7 @@ WRITES = (
     Op("np.add.at(x, z, y); x", indexed((7, ROW), fill=data.summable), EXACT_BUT_ZEROS),
     # With an index for every axis, NumPy writes to a read-only array. The assignment raises first.
     Op(
-        "x[...] = x; np.add.at(x, (z, z), 1); x",
+        "x[...] = x; np.add.at(x, (z, z), y); x",
         indexed((1,), fill=data.small),
         EXACT_BUT_ZEROS,
         quick=WIDTHS,

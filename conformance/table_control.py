@@ -149,11 +149,7 @@ HIGHER_ORDER = (
         "rc.fori_loop(1, len(x), lambda i, a: (a[::-1] + x[i],), (np.zeros(19, x.dtype),))",
         tall,
     ),
-    program(
-        "rc.scan",
-        "rc.scan(lambda a, row: (a + row, a * row), np.ones(19, x.dtype), x)",
-        tall,
-    ),
+    program("rc.scan", "rc.scan(lambda a, row: (a + row, a * row), np.ones(19, x.dtype), x)", tall),
     Op(
         "[rc.associative_scan(lambda a, b: np.maximum(a, b), x, axis) for axis in (0, 1)]",
         arrays(MATRIX),

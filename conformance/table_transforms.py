@@ -13,7 +13,7 @@ from conformance.tolerance import EXACT_BUT_ZEROS, Tolerance
 # within 4 ulp.
 DERIVATIVE = Tolerance(ulps=32, signed_zeros=False, floor=1)
 
-SHAPE = (2, 17)
+SHAPE = (2, 9)
 
 
 def derivative(code: str, name: str = "") -> Op:
@@ -107,7 +107,7 @@ GRADIENTS = (
 
 BATCHING = (
     *(
-        replace(op, quick=KINDS)
+        replace(op, quick=KINDS, needs_axis=True)
         for op in (
             Op("rc.vmap(lambda a, b: a * b + a[::-1])(x, y)", two),
             Op("rc.vmap(lambda a, b: a + b, (1, None), 1)(x, y[:, 0])", two),
@@ -138,5 +138,6 @@ BATCHING = (
         DERIVATIVE,
         FULL_FLOATS,
         KINDS[:1],
+        needs_axis=True,
     ),
 )

@@ -15,6 +15,7 @@ from refcomp.capture.objects import MISSING, Function, Handle, Super, unwrapped
 from refcomp.capture.scopes import Scope
 from refcomp.capture.syntax import FunctionNode
 from refcomp.errors import RefcompError
+from refcomp.ir.types import Kind
 from refcomp.numpy_api import messages
 from refcomp.numpy_api.python_scalars import negation, truth
 from refcomp.numpy_api.traced import Condition, HostScalar, Traced
@@ -222,7 +223,7 @@ class Expressions:
         return self.choose(truth(result), rest, lambda: result)
 
     def contains(self, items: Any, x: Any) -> Test:
-        if isinstance(items, Traced) and items.sizes:
+        if isinstance(items, Traced) and items.kind is Kind.ARRAY:
             return truth((items == x).any())
         if type(items) not in (list, tuple) or not any(isinstance(y, Traced) for y in (x, *items)):
             return x in items

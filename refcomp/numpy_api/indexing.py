@@ -42,12 +42,19 @@ from refcomp.numpy_api.ufuncs import loop_dtypes
 from refcomp.numpy_api.views import reshaped
 
 
+def _parsed(a: Traced, key: Any) -> tuple[Traced, list[Any]]:
+    """A lone boolean, which is what `x[x > 0]` has for a 0-d `x`, masks a new first axis."""
+    items = parse(a, key)
+    if len(items) == 1 and is_mask(items[0]) and not items[0].sizes:
+        return a[None], [as_array(a.recorder, items[0])[None]]
+    return a, items
+
+
 @lowers(operator.getitem)
 def getitem(recorder: Recorder, a: Traced, key: Any) -> Traced:
     if a.kind is not Kind.ARRAY:
         probe(operator.getitem, a, key)
-    array = as_array(recorder, a)
-    items = parse(array, key)
+    array, items = _parsed(as_array(recorder, a), key)
     arrays = [item for item in items if isinstance(item, Traced)]
     if not arrays:
         view = basic_view(array, spelled_out(array, items))
@@ -90,7 +97,7 @@ def setitem(recorder: Recorder, a: Traced, key: Any, value: Any) -> None:
         raise TypeError(f"{a.python_type.__name__!r} object does not support item assignment")
     if not a.is_writeable():
         raise ValueError("assignment destination is read-only")
-    parsed = parse(a, key)
+    a, parsed = _parsed(a, key)
     items = spelled_out(a, parsed)
     arrays = [(axis, item) for axis, item in items if isinstance(item, Traced)]
     is_basic = all(index.kind is not Kind.ARRAY and not is_mask(index) for _, index in arrays)

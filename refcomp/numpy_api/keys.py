@@ -195,7 +195,7 @@ def require_matching(a: Traced, axis: int, mask: Traced) -> None:
 def _true_positions(a: Traced, axis: int, mask: Traced) -> list[Traced]:
     require_matching(a, axis, mask)
     if not mask.sizes:
-        raise RefcompError("A single boolean is not supported as an index.", "Use np.where.")
+        raise RefcompError("A single boolean is not supported in this index.", "Use np.where.")
     if not mask.is_known():
         return [new(positions) for positions in true_positions(mask)]
     return [constant(a.recorder, positions) for positions in np.nonzero(mask.concrete())]

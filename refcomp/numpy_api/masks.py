@@ -65,6 +65,8 @@ def flatnonzero(recorder: Recorder, a: Any) -> Any:
 
 @lowers(np.argwhere)
 def argwhere(recorder: Recorder, a: Any) -> Any:
-    if (mask := as_array(recorder, a)).is_known() or not mask.sizes:
+    if (mask := as_array(recorder, a)).is_known():
         return evaluate_now(recorder, np.argwhere, mask)
+    if not mask.sizes:
+        return new(argwhere(recorder, mask[None])[:, :0].term)
     return np.stack(nonzero(recorder, mask), axis=1)

@@ -176,5 +176,7 @@ def real(recorder: Recorder, val: Any) -> Traced:
 
 
 @lowers(np.ndarray.conj, np.ndarray.conjugate)
-def conjugate(recorder: Recorder, a: Traced) -> Traced:
-    return a
+def conjugate(recorder: Recorder, a: Traced) -> Any:
+    """NumPy's own real dtypes give the array itself, and bfloat16 a new one."""
+    is_itself = a.kind is not Kind.ARRAY or probe(lambda x: x.conj() is x, a)
+    return a if is_itself else apply_ufunc(np.conjugate, recorder, a)

@@ -8,6 +8,7 @@ from conformance.fuzz.campaign import fuzz
 from conformance.fuzz.control import campaign as control
 from conformance.judge import Outcome, emitter_engine
 from conformance.ops import check
+from conformance.suite import ENTRIES
 from conformance.table import TABLE
 
 # Programs, and their largest array. Triton's interpreter runs one block at a time, in Python.
@@ -16,9 +17,9 @@ BUDGETS = {"numpy": (200, 300_000), "c": (80, 300_000), "triton": (50, 5_000)}
 DYNAMIC_BUDGETS = {"numpy": (5, 40, 36), "c": (70, 8, 8), "triton": (100, 5, 6)}
 
 
-@pytest.mark.parametrize("op", TABLE, ids=lambda op: op.code)
+@pytest.mark.parametrize("op", ENTRIES.values(), ids=lambda op: op.label)
 def test_op_matches_numpy(op, backend):
-    verdict = check(op, emitter_engine(backend))
+    verdict = check(op, emitter_engine(backend, op.symbolic or None))
     assert verdict.passed, str(verdict)
 
 
