@@ -46,7 +46,7 @@ def required() -> set[str]:
     }
 
 
-def _primitives(family: type) -> Iterator[type]:
+def _primitives(family: type[graph.Op]) -> Iterator[type]:
     """The compiler's own, less the bases that are never a node's op."""
     for kind in family.__subclasses__():
         is_base = kind is ops.Hook or (kind.__subclasses__() and "__init__" not in vars(kind))

@@ -55,7 +55,7 @@ class Suite:
         error = compiling.error or observe(compiling.result, [np.ones(3, np.float32)]).error
         if isinstance(error, RefcompError) and not isinstance(error, UnsupportedError):
             return " ".join(f"{error.cause} {error.advice}".split())
-        return compiling.error and f"The emitter cannot be loaded: {compiling.error!r}"
+        return f"The emitter cannot be loaded: {error!r}" if compiling.error else None
 
     def rows(self, chosen: Sequence[tuple[str, Op]], workers: Workers) -> Iterator[Row]:
         return workers.map(lambda entry: self._row(*entry, workers), chosen)

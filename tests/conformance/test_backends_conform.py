@@ -8,19 +8,27 @@ from conformance.fuzz.campaign import fuzz
 from conformance.fuzz.control import campaign as control
 from conformance.judge import Outcome, emitter_engine
 from conformance.ops import check
-from conformance.suite import ENTRIES
+from conformance.suite import ENTRIES, SECTIONS
 from conformance.table import TABLE
 
 # Programs, and their largest array. Triton's interpreter runs one block at a time, in Python.
 BUDGETS = {"numpy": (200, 300_000), "c": (80, 300_000), "triton": (50, 5_000)}
 # With symbolic sizes: one op in so many, straight-line programs, and programs with control flow.
 DYNAMIC_BUDGETS = {"numpy": (5, 40, 36), "c": (70, 8, 8), "triton": (100, 5, 6)}
+# These are slow, and the emitters see only ops that other entries have, so they take turns.
+GRADIENTS = SECTIONS["Gradients"]
+TURNS = {"numpy": GRADIENTS, "c": GRADIENTS[::2], "triton": GRADIENTS[1::2]}
 
 
-@pytest.mark.parametrize("op", ENTRIES.values(), ids=lambda op: op.label)
-def test_op_matches_numpy(op, backend):
-    verdict = check(op, emitter_engine(backend, op.symbolic or None))
+@pytest.mark.parametrize("label", [label for label, op in ENTRIES.items() if op not in GRADIENTS])
+def test_op_matches_numpy(label, backend):
+    verdict = check(op := ENTRIES[label], emitter_engine(backend, op.symbolic or None))
     assert verdict.passed, str(verdict)
+
+
+def test_gradients_match_finite_differences_and_closed_forms(backend):
+    verdicts = {op.label: check(op, emitter_engine(backend)) for op in TURNS[backend]}
+    assert not {label: str(verdict) for label, verdict in verdicts.items() if not verdict.passed}
 
 
 def test_fuzzed_programs_match_numpy(backend):

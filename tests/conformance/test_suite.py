@@ -14,18 +14,10 @@ import refcomp as rc
 from conformance import __main__ as command
 from conformance import coverage, plain
 from conformance.dtypes import DTYPES
-from conformance.judge import emitter_engine, observe
+from conformance.judge import emitter_engine
 from conformance.matrix import Matrix
 from conformance.operands import arrays
-from conformance.ops import (
-    DEGENERATE_LAYOUTS,
-    LAYOUTS,
-    Depth,
-    Op,
-    cases_of,
-    check,
-    check_cases,
-)
+from conformance.ops import DEGENERATE_LAYOUTS, LAYOUTS, Depth, Op, cases_of, check, check_cases
 from conformance.suite import ENTRIES, SECTIONS
 from refcomp.errors import UnsupportedError
 from refcomp.ir import ops
