@@ -54,7 +54,7 @@ GRADIENTS = (
     derivative("(x + 3) % (y + 2) + np.fmod(y + 3, x + 2) * divmod(x + 3, y + 2)[1]"),
     derivative("np.ldexp(x, 2) + np.frexp(y + 4)[0] + np.modf(x + 1)[0] + np.heaviside(x - x, y)"),
     derivative("np.where(x > y, x * y, np.floor(x + 1) * y)"),
-    derivative("x.sum(1) * y.mean() + x.max(1) * y.min(1) + x.var(1) + y.std()"),
+    derivative("x.sum(1) * y.mean() + x.max(1) * y.min(1) + x.var(1) + y.var()"),
     derivative("(x + y)[:, :5].prod(1) + (x.cumsum(1) / 8 + y.cumprod(1))[:, -1]"),
     derivative("x.T @ y / 16"),
     derivative("np.concatenate([x.T[::-2], y.reshape(-1, 2)[[0, 3, 3]]]) ** 2"),

@@ -55,16 +55,17 @@ def apply_ufunc(
     options: dict[str, Any] = {"dtype": dtype, "casting": casting, "order": order}
     if mask is not None or out is not None:
         options |= {"where": True if mask is None else operand(recorder, where), "out": out}
-    likes = probe(ufunc, *operands, *args[ufunc.nin :], **options)
     out = None if out is ... else out  # asks only for an array in place of a scalar
     targets = [*args[ufunc.nin :], *(out if isinstance(out, tuple) else [out]), None][: ufunc.nout]
+    arrays = [t for t in targets if isinstance(t, Traced) and t.kind is Kind.ARRAY]
+    if not all(array.is_writeable() for array in arrays):  # NumPy asks this before it picks a loop
+        raise ValueError("output array is read-only")
+    likes = probe(ufunc, *operands, *args[ufunc.nin :], **options)
 
     shape = broadcast_shapes(
         recorder, *(x.sizes for x in [*operands, mask, *targets] if x is not None)
     )
     for target in (t for t in targets if t is not None):
-        if not target.is_writeable():
-            raise ValueError("output array is read-only")
         if not are_equal(recorder, target.sizes, shape, ValueError, "non-broadcastable output"):
             raise ValueError(
                 f"non-broadcastable output operand with shape {target.sizes} doesn't match the "
