@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import importlib
 import importlib.util
 import os
-from collections.abc import Callable, Mapping, Sequence
+import sys
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from refcomp.errors import RefcompError
+from refcomp.errors import RefcompError, UnsupportedError
 from refcomp.ir.graph import Graph
 
 BUILT_IN = ("c", "triton", "numpy")
@@ -54,10 +57,10 @@ class Module:
 
 
 class Emitter(Protocol):
-    """A module or an object with these two names.
+    """A module or an object with these two names. `refcomp.kit.Backend` makes one from kernels.
 
     With a third, `DYNAMIC = True`, it takes symbolic sizes, `Cond`, `Loop` and `AssociativeScan`.
-    Without it, sizes are specialised and loops unrolled, and what cannot be is refused.
+    Without it, sizes are specialised and loops unrolled, and what cannot be is unsupported.
     """
 
     @property
@@ -72,6 +75,11 @@ def find_emitter(name: str) -> Emitter:
     if name in BUILT_IN:
         _require_our_package()
         return importlib.import_module(f"emitters.{name}")
+    return _installed(name, tuple(sys.path))
+
+
+@functools.cache  # reading every package's metadata takes longer than a small compilation
+def _installed(name: str, search_path: tuple[str, ...]) -> Emitter:
     from importlib import metadata  # 55 ms, so only for a name that is not built in
 
     installed = metadata.entry_points(group=ENTRY_POINT_GROUP)
@@ -80,8 +88,48 @@ def find_emitter(name: str) -> Emitter:
             f"There is no back end called {name!r}.",
             f"Choose from {', '.join(['auto', *BUILT_IN, *sorted(installed.names)])}.",
         )
-    emitter: Emitter = installed[name].load()
+    targets = sorted({entry.value for entry in installed.select(name=name)})
+    if len(targets) > 1:
+        raise RefcompError(
+            f"Several back ends are called {name!r}: {', '.join(targets)}.",
+            "Uninstall all but one.",
+        )
+    try:
+        emitter: Emitter = installed[name].load()
+    except Exception as error:
+        raise broken(
+            name, f"loading {targets[0]} raised {type(error).__name__}: {error}"
+        ) from error
+    if flaw := _flaw(emitter):
+        raise broken(name, f"{targets[0]} {flaw}")
     return emitter
+
+
+def _flaw(emitter: object) -> str | None:
+    if not callable(getattr(emitter, "emit", None)):
+        return "has no function `emit`, and is not a refcomp.kit.Backend"
+    devices = getattr(emitter, "DEVICES", None)
+    if not isinstance(devices, Collection) or not any(x in ("cpu", "cuda", "xpu") for x in devices):
+        return f"must have DEVICES, a tuple such as ('cpu',) or ('cpu', 'cuda'), not {devices!r}"
+    if (dynamic := getattr(emitter, "DYNAMIC", None)) not in (None, True, False):
+        return f"must have True or False for DYNAMIC, not {dynamic!r}"
+    return None
+
+
+def broken(name: str, flaw: str) -> RefcompError:
+    return RefcompError(
+        f"The {name} back end is broken: {flaw}.", "Repair its package, or use backend='auto'."
+    )
+
+
+@contextlib.contextmanager
+def naming(name: str) -> Iterator[None]:
+    """An emitter does not know what it is called, so its refusals are given its name here."""
+    try:
+        yield
+    except UnsupportedError as error:
+        error.cause = f"The {name} back end cannot run this. {error.cause}"
+        raise
 
 
 def _require_our_package() -> None:

@@ -59,6 +59,7 @@ class Term:
     __truediv__, __rtruediv__ = _operator(np.divide), _reflected(np.divide)
     __and__, __or__ = _operator(np.bitwise_and), _operator(np.bitwise_or)
     __xor__, __invert__ = _operator(np.bitwise_xor), _operator(np.invert)
+    __lshift__, __rshift__ = _operator(np.left_shift), _operator(np.right_shift)
     __lt__, __le__ = _operator(np.less), _operator(np.less_equal)
     __gt__, __ge__ = _operator(np.greater), _operator(np.greater_equal)
     equals, differs = _operator(np.equal), _operator(np.not_equal)

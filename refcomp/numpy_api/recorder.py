@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from refcomp.errors import Location, RefcompError
+from refcomp.errors import Location, RefcompError, UnsupportedError
 from refcomp.ir import ops
 from refcomp.ir.graph import Builder, Graph, Node, Op, Value, all_nodes, subgraph
 from refcomp.ir.layout import Layout
@@ -181,9 +181,9 @@ class Recorder(Builder):
 
     def require_dynamic(self) -> None:
         if not self.takes_variables:
-            raise RefcompError(
-                "This depends on values that are only known at run time, and the chosen back end "
-                "takes no branches, loops or symbolic sizes.",
+            raise UnsupportedError(
+                "It lacks branches, loops and symbolic sizes, and this depends on values that are "
+                "only known at run time.",
                 "Use backend='auto'.",
             )
 

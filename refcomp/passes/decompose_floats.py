@@ -46,14 +46,19 @@ def _modf(x: Term) -> tuple[Term, Term]:
     return _with_sign_of(whole.equals(x).select(0, x - whole), x), whole
 
 
-def _frexp(x: Term) -> tuple[Term, Term]:
+def binary_exponent(x: Term) -> Term:
+    """The second result of `np.frexp`."""
     info = np.finfo(x.dtype)
     is_subnormal = abs(x) < info.tiny
     normal = is_subnormal.select(x * 2.0**64, x)
     bits = abs(normal).bitcast(integer_like(x.dtype, signed=True))
     biased = bits.call(np.right_shift, bits, info.nmant).astype(INT32)
     exponent = biased + info.minexp - is_subnormal.astype(INT32) * 64
-    exponent = (x.differs(0) & (abs(x) < np.inf)).select(exponent, 0)
+    return (x.differs(0) & (abs(x) < np.inf)).select(exponent, 0)
+
+
+def _frexp(x: Term) -> tuple[Term, Term]:
+    exponent = binary_exponent(x)
     return x.call(np.ldexp, x, -exponent), exponent
 
 

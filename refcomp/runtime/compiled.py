@@ -19,7 +19,7 @@ from refcomp.capture.objects import Transformation, Transparent
 from refcomp.capture.sources import Guard
 from refcomp.capture.strategy import History, Strategy
 from refcomp.capture.tracer import too_deep
-from refcomp.emitter import Options, find_emitter
+from refcomp.emitter import Options, find_emitter, naming
 from refcomp.errors import RefcompError
 from refcomp.ir.graph import Graph
 from refcomp.runtime.entry import MISS, Entry, build_entry, failed_guard
@@ -102,7 +102,8 @@ class Compiled(Transparent, Generic[P, R]):
             takes_variables,
             self._budget,
         )
-        return capture(self.__wrapped__, args, kwargs, strategy)
+        with naming(self._backend):
+            return capture(self.__wrapped__, args, kwargs, strategy)
 
     def _lower(self, captured: Capture) -> Lowered:
         return lower(captured, self._backend, self._options)

@@ -6,6 +6,7 @@ routines have only to accept the scalars among their `operands`, and extents of 
 
 from __future__ import annotations
 
+import ctypes
 import functools
 from collections.abc import Sequence
 from typing import Any, Protocol
@@ -34,6 +35,7 @@ __all__ = [
     "ALIGNMENT",
     "Block",
     "Executor",
+    "HostMemory",
     "Loader",
     "Machine",
     "Routine",
@@ -62,6 +64,26 @@ class Machine(Protocol):
         """Copy to the host, after the steps so far, and wait for the copy."""
 
 
+class _HostBlock:
+    def __init__(self, nbytes: int) -> None:
+        self._bytes = np.empty(nbytes + ALIGNMENT, np.uint8)
+        address: int = self._bytes.ctypes.data
+        self.pointer = address + -address % ALIGNMENT
+
+
+class HostMemory:
+    """The machine of routines that run on the host. They get the arguments where they lie."""
+
+    def allocate(self, nbytes: int) -> Block:
+        return _HostBlock(nbytes)
+
+    def copy_in(self, pointer: int, host_address: int, nbytes: int) -> None:
+        ctypes.memmove(pointer, host_address, nbytes)
+
+    def copy_out(self, host_address: int, pointer: int, nbytes: int) -> None:
+        ctypes.memmove(host_address, pointer, nbytes)
+
+
 class Executor:
     """`run` is an `Executable`'s. A call keeps its state to itself, so threads need no lock.
 
@@ -82,7 +104,8 @@ class Executor:
         roles = [place.buffer.role for place in program.inputs]
         arrays = [k for k, role in enumerate(roles) if role is Role.INPUT]
         self._scalars = [k for k, role in enumerate(roles) if role is Role.SCALAR]
-        self._on_host = [k for k in arrays if devices[k] == "cpu"]
+        self._in_place = arrays if isinstance(machine, HostMemory) else []
+        self._on_host = [] if self._in_place else [k for k in arrays if devices[k] == "cpu"]
         self._on_device = [k for k in arrays if devices[k] != "cpu"]
         self._written = [k for k in self._on_host if program.inputs[k].buffer in program.written]
         self._constants = {b: _upload(machine, array) for b, array in program.constants.items()}
@@ -100,6 +123,9 @@ class Executor:
         values, low_bits = list(inputs), 0
         for k in self._on_device:
             values[k] = pointer = inputs[k].pointer
+            low_bits |= pointer
+        for k in self._in_place:
+            values[k] = pointer = inputs[k].ctypes.data
             low_bits |= pointer
         for k in self._scalars:
             if isinstance(inputs[k], np.generic):

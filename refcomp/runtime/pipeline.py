@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from refcomp.capture.capture import Capture
-from refcomp.emitter import Module, Options, find_emitter
-from refcomp.errors import RefcompError
+from refcomp.emitter import Module, Options, broken, find_emitter, naming
+from refcomp.errors import RefcompError, UnsupportedError
 from refcomp.ir.graph import Graph
 from refcomp.ir.verifier import verify
 from refcomp.passes.functionalize import functionalize
@@ -41,5 +41,21 @@ def lower(captured: Capture, backend: str, options: Options) -> Lowered:
             "Use backend='auto', or move them with rc.to_numpy.",
         )
     reports = {"partition": "\n\n".join(captured.partitions)} if captured.partitions else {}
-    module = emitter.emit(graph, options)
+    with naming(backend):
+        if not getattr(emitter, "DYNAMIC", False):
+            _require_straight_line(graph)
+        module = emitter.emit(graph, options)
+    if not isinstance(module, Module):
+        raise broken(backend, f"its `emit` returned a {type(module).__name__}, not a Module")
     return Lowered(graph, module, {**reports, **stages, **module.stages})
+
+
+def _require_straight_line(graph: Graph) -> None:
+    """The tracer refuses most of this itself, but not a scan, or what a transform adds."""
+    for node in graph.nodes:
+        if node.op.subgraphs or node.variables:
+            raise UnsupportedError(
+                f"It lacks branches, loops and symbolic sizes, which {node.op.name} needs.",
+                "Use backend='auto'.",
+                node.location,
+            )
