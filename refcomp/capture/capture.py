@@ -18,7 +18,7 @@ from refcomp.capture.results import Results
 from refcomp.capture.sources import ARGS, KWARGS, Guard, Source, listed
 from refcomp.capture.strategy import History, Retrace, Strategy
 from refcomp.capture.tracer import Tracer, too_deep
-from refcomp.errors import Location, RefcompError
+from refcomp.errors import Location, RefcompError, UnsupportedError
 from refcomp.ir.graph import Graph, Value, sizes_in
 from refcomp.ir.layout import Layout
 from refcomp.ir.types import INT64, Kind, Type
@@ -80,6 +80,9 @@ def capture(
         except Retrace:
             pass
         except TooLong as error:
+            if not strategy.takes_variables:
+                cause = f"It lacks loops. {error.cause}"
+                raise UnsupportedError(cause, "Use backend='auto'.", error.location) from None
             # The reason why a loop had to be unrolled says more than that it was too long.
             raise [*refusals, *strategy.unrolled.values(), error][0] from None
         except RefcompError as error:

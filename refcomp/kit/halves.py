@@ -38,4 +38,5 @@ def narrow(x: Term, half: DType) -> Term:
 
 
 def _rounded(bits: Term, dropped: int) -> Term:
-    return bits + (2 ** (dropped - 1) - 1) + (bits >> dropped & 1) >> dropped
+    under_half = (1 << dropped - 1) - 1
+    return (bits + under_half + (bits >> dropped & 1)) >> dropped

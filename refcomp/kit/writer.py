@@ -82,7 +82,7 @@ class Writer(Builder):
             self.append(code.Set(variable, self[value]))
 
     def number(self, value: Any) -> Term:
-        """A NumPy scalar. Few languages can spell NaN, infinity or a 16-bit float: they are bits."""
+        """A NumPy scalar. NaN, infinity and 16-bit floats are hard to spell, so they are bits."""
         dtype = value.dtype
         if is_half(dtype) or not np.isfinite(value):
             bits = value.view(halves.BITS if is_half(dtype) else integer_like(dtype, signed=True))
