@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import uuid
 from pathlib import Path
 
 import pytest
@@ -76,3 +77,23 @@ def run_python(tmp_path):
         return done.stdout
 
     return run
+
+
+@pytest.fixture
+def install(tmp_path, monkeypatch):
+    """Make a module's source a package with an emitter, and give the emitter's name.
+
+    The module can import the tutorial's, `refcomp_scalar_c`.
+    """
+
+    def installed(source, attribute="", name=None):
+        module = f"emitter_{uuid.uuid4().hex}"
+        (metadata := tmp_path / module / f"{module}-1.dist-info").mkdir(parents=True)
+        (metadata / "METADATA").write_text(f"Name: {module}\nVersion: 1\n")
+        entry = f"[refcomp.emitters]\n{name or module} = {module}{attribute}\n"
+        (metadata / "entry_points.txt").write_text(entry)
+        (metadata.parent / f"{module}.py").write_text(source)
+        monkeypatch.syspath_prepend(metadata.parent)
+        return name or module
+
+    return installed

@@ -90,11 +90,11 @@ def write(function: kit.Function) -> str:
 
 
 # As in NumPy, integers wrap, each float operation rounds, and any two pointers may overlap.
-FLAGS = ["-O1", "-shared", "-fPIC", "-fwrapv", "-ffp-contract=off", "-fno-strict-aliasing"]
+FLAGS = ["-shared", "-fPIC", "-fwrapv", "-ffp-contract=off", "-fno-strict-aliasing"]
 
 
 def build(source: str) -> ctypes.CDLL:
-    compiler = shlex.split(os.environ.get("CC") or "cc")
+    compiler = shlex.split(f"{os.environ.get('CC') or 'cc'} {os.environ.get('CFLAGS', '-O2')}")
     with tempfile.TemporaryDirectory() as folder:
         path = os.path.join(folder, "kernels.so")
         command = [*compiler, *FLAGS, "-x", "c", "-", "-o", path, "-lm"]

@@ -9,8 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from refcomp.emitter import Executable, KernelText, Module, Options
-from refcomp.errors import RefcompError
+from refcomp.emitter import Executable, KernelText, Module, Options, broken
 from refcomp.ir.graph import Graph
 from refcomp.ir.layout import Layout
 from refcomp.ir.types import BOOL, FLOAT32, INT32, INT64, DType, is_half, is_supported
@@ -96,7 +95,7 @@ class Backend:
                 )
         texts = [KernelText(x.function.name, self._write(x.function)) for x in flat.values()]
         if not all(isinstance(text.source, str) for text in texts):
-            raise RefcompError("The back end is broken: its `write` must return a string.")
+            raise broken("chosen", "its `write` must return a string")
         source = "\n\n".join([self._preamble, *(text.source for text in texts)])
         load = functools.partial(self._executable, program, flat, source)
         stages = {"prepared": prepared, "scheduled": program}
@@ -107,10 +106,8 @@ class Backend:
     ) -> Executable:
         loaded = self._load(source, [each.function for each in flat.values()]) if flat else []
         if not isinstance(loaded, Sequence) or [*map(callable, loaded)] != [True] * len(flat):
-            raise RefcompError(
-                "The back end is broken: its `load` must return a list with something to call "
-                f"for each of the {len(flat)} functions, and not {loaded!r}."
-            )
+            wanted = f"a list with something to call for each of the {len(flat)} functions"
+            raise broken("chosen", f"its `load` must return {wanted}, not {loaded!r}")
         kernels = {kernel: flat[kernel].routine(each) for kernel, each in zip(flat, loaded)}
         routines = [
             kernels[step.kernel]

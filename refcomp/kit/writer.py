@@ -76,8 +76,8 @@ class Writer(Builder):
         return self.let(self[term], term.dtype, hint)
 
     def assign(self, targets: Sequence[Term], values: Sequence[Term]) -> None:
-        """All at once, so a value may be one of the targets."""
-        for target, value in zip(targets, [self.copy(x) if x in targets else x for x in values]):
+        """One after the other, so no value may be one of the targets."""
+        for target, value in zip(targets, values):
             assert isinstance(variable := self[target], code.Variable)
             self.append(code.Set(variable, self[value]))
 
