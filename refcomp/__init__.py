@@ -1,7 +1,7 @@
 """refcomp compiles NumPy code as it is, to C for the CPU and to Triton for the GPU."""
 
 from refcomp.control_flow import associative_scan, check, cond, fori_loop, scan, while_loop
-from refcomp.errors import RefcompError
+from refcomp.errors import RefcompError, VerificationError
 from refcomp.ir.graph import Graph
 from refcomp.runtime.compiled import compile, trace
 from refcomp.runtime.devices import DeviceArray, synchronize, to_device, to_numpy
@@ -23,6 +23,7 @@ __all__ = [
     "DeviceArray",
     "Graph",
     "RefcompError",
+    "VerificationError",
     "associative_scan",
     "check",
     "compile",

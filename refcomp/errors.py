@@ -48,3 +48,12 @@ class RefcompError(Exception):
 
 class UnsupportedError(RefcompError):
     """The program needs something that its back end has declared it does not have."""
+
+
+class VerificationError(RefcompError):
+    """Under `verify`, a call differed from plain NumPy. `location` is the first line that did."""
+
+    __module__ = "refcomp"
+
+    stage = "unknown"  # the part of the compiler at fault
+    script: os.PathLike[str] | None = None  # a reduced program that shows it

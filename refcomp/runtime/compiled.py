@@ -273,6 +273,7 @@ def compile(
     cuda_graphs: bool | None = None,
     activation_memory_budget: float = 1.0,
     activation_memory_budget_solver: str | Solver = "dp",
+    verify: bool | str | os.PathLike[str] = False,
     **others: Any,
 ) -> Any:
     """Compile a NumPy function. Use it bare, `@rc.compile`, or with options.
@@ -286,6 +287,8 @@ def compile(
         False never.
     activation_memory_budget: the share of the fastest partition's bytes that a gradient may save.
     activation_memory_budget_solver: "greedy", "dp", "ilp", or `solver(candidates, budget_bytes)`.
+    verify: True compares each call with plain NumPy, and raises a VerificationError on a
+        difference. So does the name of a folder, which then takes the reduced scripts.
     """
     _require_supported(others)
     if dynamic not in (None, True, False):
@@ -293,6 +296,8 @@ def compile(
     dynamic = None if dynamic is None else bool(dynamic)
     if cuda_graphs not in (None, True, False):
         raise TypeError(f"cuda_graphs must be None, True or False, not {cuda_graphs!r}")
+    if not isinstance(verify, bool | str | os.PathLike) or verify == "":
+        raise TypeError(f"verify must be True, False or the name of a folder, not {verify!r}")
     options = Options(allow_tf32, None if cuda_graphs is None else bool(cuda_graphs))
     if backend != "auto":
         find_emitter(backend)
@@ -303,7 +308,12 @@ def compile(
             return type(fn)(again(fn.__func__))
         if not callable(fn):
             raise TypeError(f"rc.compile needs a function, not a {type(fn).__name__}")
-        return Compiled(fn, backend, options, dynamic, budget)
+        compiled = Compiled(fn, backend, options, dynamic, budget)
+        if verify is False or os.environ.get("REFCOMP_DISABLE") == "1":
+            return compiled
+        from refcomp.verify.function import Verified
+
+        return Verified(compiled, None if verify is True else os.path.abspath(verify), True)
 
     return again if fn is None else again(fn)
 

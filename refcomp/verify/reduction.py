@@ -1,0 +1,326 @@
+"""Cuts a script down for as long as it still shows a difference, and writes it."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import copy
+import itertools
+import linecache
+import os
+import shutil
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+import numpy as np
+
+from refcomp.capture.overlap import address
+from refcomp.errors import VerificationError
+from refcomp.ir.types import Array, is_bfloat16
+from refcomp.runtime import cache
+from refcomp.verify import memory
+from refcomp.verify.blame import traced_by
+from refcomp.verify.script import Script
+from refcomp.verify.trial import ENDING, nothing_compiled
+
+REDUCTION_SECONDS = 30.0
+LONGEST_INLINE = 40  # elements; more go in a file
+_SIZES = (1, 2, 3, 5, 9, 17, 33)  # one past each width of a vector
+
+_HEAD = '''"""Raises VerificationError for as long as refcomp differs from NumPy on this."""
+
+import numpy as np
+
+import refcomp as rc
+from refcomp.verify import compared
+'''
+_LOAD = '\ndata = dict(np.load(__file__.removesuffix(".py") + ".npz"))\n'
+_serials = itertools.count()
+
+
+@dataclass(frozen=True)
+class _Case:
+    tree: ast.Module
+    arrays: dict[str, Array]
+    on_device: frozenset[str]
+
+    def render(self) -> tuple[str, dict[str, Array]]:
+        """The text below the imports, and the arrays that it takes from `data`."""
+        used = _names(self.tree)
+        arrays, lines = {k: x for k, x in self.arrays.items() if k in used}, list[str]()
+        names, data = list(arrays), dict[str, Array]()
+
+        def dense(name: str, x: Array, is_on_device: bool) -> str:
+            dtype = "ml_dtypes.bfloat16" if is_bfloat16(x.dtype) else f"np.{x.dtype.name}"
+            if 0 < x.size <= LONGEST_INLINE and x.flags.c_contiguous and np.isfinite(x).all():
+                text = f"np.array({x.tolist()}, {dtype})"
+            else:
+                data[f"_{name}"] = np.array(x.view("u2") if is_bfloat16(x.dtype) else x)
+                text = f"data['_{name}']" + f".view({dtype})" * is_bfloat16(x.dtype)
+            return f"rc.to_device({text}, 'cuda')" if is_on_device else text
+
+        for low, high, members in memory.overlapping(list(arrays.values())):
+            name, first = names[members[0]], arrays[names[members[0]]]
+            is_on_device = name in self.on_device
+            if len(members) == 1 and _is_dense(first):
+                lines.append(f"{name} = {dense(name, first, is_on_device)}")
+                continue
+            under = memory.bytes_under(first, low, high)
+            under = under if under.size % first.itemsize else under.view(first.dtype)
+            lines.append(f"{name}_memory = {dense(name, under, is_on_device)}")
+            for view, x in ((names[k], arrays[names[k]]) for k in members):
+                start, dtype = address(x) - low, repr(x.dtype.name)
+                lines.append(
+                    f"{view} = {name}_memory.restride({start}, {x.shape}, {x.strides})"
+                    if is_on_device
+                    else f"{view} = np.ndarray({x.shape}, {dtype}, {name}_memory, {start}, "
+                    f"{x.strides})"
+                )
+        fixed = [k for k in names if not arrays[k].flags.writeable and k not in self.on_device]
+        lines += [f"{name}.flags.writeable = False" for name in fixed]
+        imports = [s for s in self.tree.body if isinstance(s, ast.Import)]
+        rest = [s for s in self.tree.body if s not in imports]
+        parts = [*map(ast.unparse, imports), *lines, ast.unparse(ast.Module(rest, []))]
+        return "\n" + "\n".join(parts) + "\n", data
+
+
+def _is_dense(x: Array) -> bool:
+    return bool(x.flags.c_contiguous or x.flags.f_contiguous)
+
+
+def _names(tree: ast.AST) -> set[str]:
+    return {n.id for n in ast.walk(tree) if isinstance(n, ast.Name) and type(n.ctx) is ast.Load}
+
+
+def write_script(
+    script: Script | None,
+    earlier: Script | None,
+    options: dict[str, Any],
+    ending: tuple[str, str],
+    folder: str | None,
+) -> tuple[Path | None, str]:
+    """The file, and a sentence on it. `ending` is how NumPy's call and the compiled one ended."""
+    deadline = time.monotonic() + REDUCTION_SECONDS
+    starts = _starts(script, earlier, options) if script else iter(())
+    case = next((each for each in starts if _differs(each, ending, None)), None)
+    if case is None:
+        return None, (
+            "No script was written: a function has no source, or the difference does not show in "
+            "a copy of the program."
+        )
+    case = _reduced(case, lambda each: _differs(each, ending, deadline), deadline)
+    try:
+        path = _save(*case.render(), folder or cache.folder() / "verify")
+    except OSError as error:
+        return None, f"The script could not be written: {error}"
+    partly = f" (reduced as far as {REDUCTION_SECONDS:g} seconds allowed)"
+    return path, f"A script that shows it{partly * (time.monotonic() > deadline)}: {path}"
+
+
+def _starts(script: Script, earlier: Script | None, options: dict[str, Any]) -> Iterator[_Case]:
+    """The call alone, and then after an earlier one, since that decides what code serves it."""
+    for scripts in [[script], *([[earlier, script]] if earlier else [])]:
+        settings = "".join(f", {name}={value!r}" for name, value in options.items())
+        start = ast.parse(f"compiled = compared({script.function}{settings})").body
+        body, defined = list[ast.stmt](), set[str]()
+        for each in scripts:
+            body += [s for s in each.definitions if ast.dump(s) not in defined]
+            defined.update(map(ast.dump, each.definitions))
+            body += [*each.calls[:-1], *start * (each is scripts[0]), each.calls[-1]]
+        arrays = {name: x for each in scripts for name, x in each.arrays.items()}
+        on_device = frozenset(name for each in scripts for name in each.on_device)
+        yield _Case(ast.Module(body, []), arrays, on_device)
+
+
+def _differs(case: _Case, ending: tuple[str, str], deadline: float | None) -> bool:
+    """Whether the script shows a difference, of the same kind if that was one of exceptions."""
+    file, limit = f"reduced_{next(_serials)}.py", min(deadline or np.inf, time.monotonic() + 2)
+
+    def watch(frame: FrameType, event: str, argument: Any) -> Any:
+        if frame.f_code.co_filename != file and frame.f_code.co_name != "_walk":
+            return None
+        if time.monotonic() > limit:
+            raise _Endless
+        return watch
+
+    def run(*replaced: tuple[str, Any]) -> None:
+        arrays = {name: np.array(x) for name, x in data.items()}
+        namespace = {"__name__": "__main__", "data": arrays}
+        exec(_HEAD, namespace)
+        exec(compile(text, file, "exec", dont_inherit=True), namespace | dict(replaced))
+
+    try:
+        text, data = case.render()
+        linecache.cache[file] = (len(text), None, text.splitlines(keepends=True), file)
+        if deadline and not case.on_device:  # most edits break it, and some leave a loop endless
+            raising = contextlib.suppress(*[Exception] * (ending[0] != "returns"))
+            with traced_by(watch), nothing_compiled(), raising:
+                run(("compared", lambda function, **_: function))
+        run()
+    except VerificationError as error:
+        if ending[0] == ending[1]:
+            return not error.cause.startswith(ENDING)
+        return error.cause.startswith(f"{ENDING}: {ending[1]}, but {ending[0]} in")
+    except (Exception, SystemExit, _Endless):
+        pass
+    finally:
+        linecache.cache.pop(file, None)
+    return False
+
+
+class _Endless(BaseException):
+    pass
+
+
+def _reduced(case: _Case, differs: Callable[[_Case], bool], deadline: float) -> _Case:
+    """Each kind of edit in turn. After one that holds, the next of its kind is tried."""
+    tried, has_changed = set[str](), True
+    while has_changed:
+        has_changed, case = False, _swept(case)
+        for edits in (_with_smaller_arrays, _with_fewer_statements, _with_simpler_expressions):
+            position = 0
+            while edit := next(itertools.islice(edits(case), position, None), None):
+                if time.monotonic() > deadline:
+                    return case
+                candidate = _swept(edit())
+                sizes = [(x.shape, hash(x.tobytes())) for x in candidate.arrays.values()]
+                key = f"{ast.dump(candidate.tree)}{sizes}"
+                if key not in tried and differs(candidate):
+                    case, has_changed = candidate, True
+                else:
+                    position += 1
+                tried.add(key)
+    return case
+
+
+def _swept(case: _Case) -> _Case:
+    """Without the definitions, the outside variables and the arrays that nothing names."""
+    used = _names(case.tree)
+
+    def is_used(statement: ast.stmt) -> bool:
+        match statement:
+            case ast.FunctionDef(name=name) | ast.ClassDef(name=name):
+                return name in used
+            case ast.Assign(targets=[ast.Name(id=name)]):
+                return name in used
+            case ast.Import(names=[ast.alias(name=name)]):
+                return name.partition(".")[0] in {*used, "ml_dtypes"}
+        return True
+
+    if len(body := list(filter(is_used, case.tree.body))) < len(case.tree.body):
+        return _swept(replace(case, tree=ast.Module(body, [])))
+    return replace(case, arrays={name: x for name, x in case.arrays.items() if name in used})
+
+
+Edits = Iterator[Callable[[], _Case]]
+
+
+def _with_smaller_arrays(case: _Case) -> Edits:
+    """All axes of one length are cut alike, from the front or from the back."""
+
+    def cut(length: int, part: slice) -> _Case:
+        arrays = list(case.arrays.values())
+        alone = {ks[0] for *_, ks in memory.overlapping(arrays) if len(ks) == 1}
+        for k, x in enumerate(arrays):
+            view = x[(*(part if n == length else slice(None) for n in x.shape), ...)]
+            arrays[k] = view.copy("K") if k in alone and _is_dense(x) else view
+            arrays[k].flags.writeable = x.flags.writeable
+        return replace(case, arrays=dict(zip(case.arrays, arrays)))
+
+    for length in sorted({n for x in case.arrays.values() for n in x.shape}, reverse=True):
+        for n in (
+            n for n in dict.fromkeys([*_SIZES, length // 2, length // 2 + 1]) if 0 < n < length
+        ):
+            for part in (slice(n), slice(-n, None))[: 1 + (n == 1 or n >= length // 2)]:
+                yield lambda length=length, part=part: cut(length, part)  # type: ignore[misc]
+
+
+def _edited(case: _Case, node: ast.AST, **fields: Any) -> Callable[[], _Case]:
+    """What makes a copy with these fields of one node replaced."""
+
+    def edit() -> _Case:
+        changed = copy.copy(node)
+        vars(changed).update(fields)
+        if node is case.tree:
+            return replace(case, tree=changed)  # type: ignore[arg-type]
+        return replace(case, tree=copy.deepcopy(case.tree, {id(node): changed}))
+
+    return edit
+
+
+def _with_fewer_statements(case: _Case) -> Edits:
+    for node, field in itertools.product(ast.walk(case.tree), ("body", "orelse")):
+        block = getattr(node, field, None)
+        if not isinstance(block, list) or all(isinstance(s, ast.Pass) for s in block):
+            continue
+        for width in (w for w in (64, 16, 4, 1) if w <= len(block)):
+            for k in reversed(range(0, len(block), width)):
+                rest = block[:k] + block[k + width :]
+                yield _edited(case, node, **{field: rest or [ast.Pass()] * (field == "body")})
+        for k, statement in enumerate(block):
+            match statement:
+                case ast.If() | ast.For() | ast.While() | ast.With() | ast.Try():
+                    for inner in filter(None, (statement.body, getattr(statement, "orelse", []))):
+                        yield _edited(case, node, **{field: block[:k] + inner + block[k + 1 :]})
+                case ast.Assign(targets=[ast.Name(id=old)], value=value) if node is not case.tree:
+                    for new in sorted(_names(value) - {"np", "rc"}):  # stands in for the result
+                        later = _renamed(block[k + 1 :], old, new)
+                        yield _edited(case, node, **{field: block[:k] + later or [ast.Pass()]})
+
+
+def _renamed(block: list[ast.stmt], old: str, new: str) -> list[ast.stmt]:
+    block = copy.deepcopy(block)
+    for node in ast.walk(ast.Module(block, [])):
+        if isinstance(node, ast.Name) and node.id == old:
+            node.id = new
+    return block
+
+
+def _with_simpler_expressions(case: _Case) -> Edits:
+    """An operand in the place of an operation, or one item fewer."""
+    for node in ast.walk(case.tree):
+        for field, given in ast.iter_fields(node):
+            items = given if isinstance(given, list) else [given]
+            for k, item in enumerate(items):
+                for part in _operands(item):
+                    new = [*items[:k], part, *items[k + 1 :]] if items is given else part
+                    yield _edited(case, node, **{field: new})
+        if isinstance(node, ast.Tuple | ast.List | ast.Dict):
+            fields = ("keys", "values") if isinstance(node, ast.Dict) else ("elts",)
+            for k in range(len(getattr(node, fields[0]))):
+                rest = {f: getattr(node, f)[:k] + getattr(node, f)[k + 1 :] for f in fields}
+                yield _edited(case, node, **rest)
+
+
+def _operands(node: Any) -> list[ast.expr]:
+    match node:
+        case ast.BinOp(left=a, right=b) | ast.IfExp(body=a, orelse=b):
+            return [a, b]
+        case ast.UnaryOp(operand=a) | ast.Subscript(value=a, ctx=ast.Load()):
+            return [a]
+        case ast.Call(func=ast.Name(id="compiled" | "compared")):
+            return []
+        case ast.Call(func=ast.Attribute(value=a), args=given) if not _names(a) <= {"np", "rc"}:
+            return [a, *given]
+        case ast.Call(args=given):
+            return given
+    return []
+
+
+def _save(text: str, data: dict[str, Array], folder: str | Path) -> Path:
+    """In a new folder, so that no file is ever replaced."""
+    os.makedirs(folder, exist_ok=True)
+    path = Path(tempfile.mkdtemp(prefix="difference-", dir=folder), "reduced.py")
+    try:
+        if data:
+            np.savez(path.with_suffix(".npz"), **data)  # type: ignore[arg-type]
+        path.write_text(_HEAD + _LOAD * bool(data) + text, encoding="utf-8")
+    except OSError:
+        shutil.rmtree(path.parent, ignore_errors=True)
+        raise
+    return path
