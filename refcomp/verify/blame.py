@@ -30,10 +30,10 @@ from refcomp.trees import tree_leaves
 from refcomp.verify import memory
 from refcomp.verify.oracle import Walk
 from refcomp.verify.rounding import Spread, form, same
-from refcomp.verify.trial import ENDING, Difference, Outcome, Trial, functional
+from refcomp.verify.trial import AFTER, ENDING, Difference, Outcome, Trial, functional
 
 SEARCH_SECONDS = 20.0
-_FIRST = "This is the first line that differs."
+_FIRST = "This is the first line that differs:"
 _VANISHES = (
     "No line is named: the difference vanishes when the values between lines are exposed, which "
     "points to fusion or to the reuse of memory."
@@ -83,6 +83,7 @@ def blame(
         if outcome.parts[ENDING] != trial.expected.parts[ENDING]:
             _search_errors(trial, outcome)
         search(deadline)
+        _search_lost_writes(trial, outcome, deadline)
     except Stop as stop:
         return stage, stop.location, stop.finding
     except Exception as error:  # the compiler is faulty, and may be so here too
@@ -118,15 +119,23 @@ def _leaving(graph: Graph) -> list[tuple[Node, Value]]:
     return [(n, x) for n in graph.nodes for x in n.results if users[x] != {n.location}]
 
 
+def _search_lost_writes(trial: Trial, outcome: Outcome, deadline: float) -> None:
+    files = {node.location.file for node in all_nodes(trial.captured.graph.nodes)}
+    for line, name, _ in _plain_values(trial, files, deadline):
+        if (key := name + AFTER) in trial.before and same(
+            outcome.parts[key], trial.before[key]
+        ).all():
+            raise Stop(line, f"NumPy writes to {name} here, and the compiled function does not.")
+
+
 # A back end or a pass against the oracle: compile the graph with more outputs.
 
 
 def _search_call(trial: Trial, build: Build, deadline: float) -> None:
     given: list[Any] = []
     trial.running(lambda *inputs: given.extend(inputs), trial.functional, trial.captured)
-    arrays = [x if isinstance(x, devices.DeviceArray) else np.asarray(x) for x in given]
     graph = _densely(trial.functional) if trial.on_device else trial.functional
-    inputs = [np.array(memory.read(x), order="C") if trial.on_device else x for x in arrays]
+    inputs = [memory.read(x).copy() if trial.on_device else np.asarray(x) for x in given]
     _Exposed(graph, build, trial.allow_tf32, deadline).search(inputs, "")
     raise Stop(None, _VANISHES)
 
@@ -149,7 +158,7 @@ class _Exposed:
         self.run = build(self.graph)
         # After those, each input that is written, with the node that gives its last value.
         makers = {x: node for node in graph.nodes for x in node.results}
-        commits = dict(n.operands for n in graph.nodes if isinstance(n.op, ops.Commit))
+        commits = {n.operands[0]: n.operands[1] for n in graph.nodes if type(n.op) is ops.Commit}
         self.written = [graph.inputs.index(x) for x in commits if commits[x] in makers]
         self.shown += [(makers[commits[x]], x) for x in commits if commits[x] in makers]
 
@@ -173,19 +182,19 @@ class _Exposed:
                 (node, value), first = self.shown[k], _FIRST
                 if isinstance(node.op, ops.Control):
                     with contextlib.suppress(Exception):
-                        oracle(_Inside(node, self._settings))
-                    first = "This loop or branch differs, though no line in it does by itself."
+                        oracle(_Inside(node, self._settings, when))
+                    first = "This loop or branch differs, though no line in it does by itself:"
                 subject = (value.name or "Its value") + when
                 difference = Difference.of(subject, found, allowed.centre[k], wrong, "the oracle")
-                raise Stop(node.location, f"{first} {difference}")
+                raise Stop(node.location, f"{first}\n    {difference}")
 
 
 class _Inside(Walk):
     """Searches each turn of one loop, or the side that one branch takes, as a graph of its own."""
 
-    def __init__(self, node: Node, settings: tuple[Build, bool, float]) -> None:
+    def __init__(self, node: Node, settings: tuple[Build, bool, float], when: str) -> None:
         super().__init__()
-        self._node, self._settings = node, settings
+        self._node, self._settings, self._when = node, settings, when
         self._exposed: _Exposed | None = None
 
     def enter(self, node: Node, graph: Graph, inputs: list[Any]) -> list[Array]:
@@ -198,7 +207,7 @@ class _Inside(Walk):
                     value.type = replace(value.type, kind=kind, device=device)
                 self._exposed = _Exposed(_densely(alone), *self._settings)
             when = f" in turn {self.turns[node] + 1}" * isinstance(node.op, ops.Loop)
-            self._exposed.search([np.array(x, order="C") for x in inputs], when)
+            self._exposed.search([np.array(x, order="C") for x in inputs], when + self._when)
         return super().enter(node, graph, inputs)
 
 
@@ -237,14 +246,14 @@ def _search_lines(trial: Trial, captured: Capture, deadline: float) -> None:
             if all(np.any(allowed.outliers(key, x)) for key, _ in rivals):
                 key, found = min(rivals, key=lambda pair: np.sum(~same(pair[1], x)))
                 difference = Difference.of(name, found, x, allowed.outliers(key, x), "NumPy")
-                raise Stop(line, f"{_FIRST} {difference}")
+                raise Stop(line, f"{_FIRST}\n    {difference}")
 
 
 def _plain_values(trial: Trial, files: set[str], deadline: float) -> list[Any]:
     """Each array that a line of the plain run makes or changes, with the line and its name."""
     values, lines = list[tuple[Location, str, Array]](), dict[FrameType, int]()
     last = {id(x): (x, trial.before[name].tobytes()) for name, x in trial.arrays.items()}
-    given = {name.rpartition(" after")[0]: x for name, x in trial.arrays.items()}
+    given = {name.removesuffix(AFTER): x for name, x in trial.arrays.items()}
 
     def watch(frame: FrameType, event: str, returned: Any) -> Any:
         if frame.f_code.co_filename not in files:
@@ -252,7 +261,7 @@ def _plain_values(trial: Trial, files: set[str], deadline: float) -> list[Any]:
         _in_time(deadline)
         named = [*frame.f_locals.items(), ("Its value", returned if event == "return" else None)]
         leaves = [(name, x) for name, tree in named for x in tree_leaves(tree)]
-        for name, x in [*(pair for pair in leaves if _is_whole(pair[1])), *given.items()]:
+        for name, x in [*given.items(), *(pair for pair in leaves if _is_whole(pair[1]))]:
             if _is_host(x) and last.get(id(x), (x, None))[1] != x.tobytes():
                 last[id(x)], code = (x, x.tobytes()), frame.f_code
                 if frame in lines:

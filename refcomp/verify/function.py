@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import threading
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -17,7 +18,7 @@ from refcomp.runtime.entry import Entry
 from refcomp.verify.blame import blame
 from refcomp.verify.reduction import write_script
 from refcomp.verify.script import Names, Script, script_for
-from refcomp.verify.trial import ENDING, Difference, Outcome, Trial
+from refcomp.verify.trial import ENDING, Difference, Outcome, Trial, plain_threads
 
 
 class Verified(Compiled[..., Any]):
@@ -32,6 +33,8 @@ class Verified(Compiled[..., Any]):
         self._origins: dict[Entry, tuple[Capture, Script | None]] = {}
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if threading.get_ident() in plain_threads:
+            return super().__call__(*args, **kwargs)
         # Memory is wound back between runs, so no other verified call may run meanwhile.
         with compiled._Compiling.lock:
             with compiled._Compiling(self.__wrapped__):
@@ -48,7 +51,7 @@ class Verified(Compiled[..., Any]):
                 final = outcome.parts
             finally:
                 trial.restore(final)
-        if outcome.error:
+        if outcome.error and (self._parts[2] or isinstance(outcome.error, RefcompError)):
             raise outcome.error
         return outcome.result
 
@@ -81,7 +84,7 @@ class Verified(Compiled[..., Any]):
         script, remark = write_script(
             self._script(trial.args, trial.kwargs), earlier, self._settings(), ending, folder
         )
-        summary = f"The compiled function differs from {trial.reference}. {difference}"
+        summary = f"The compiled function differs from {trial.reference}:\n    {difference}"
         left = f"The arrays are left as {trial.reference} leaves them."
         error = VerificationError(
             "\n".join([finding, summary, f"At fault: {stage}."]), f"{left}\n{remark}", location
@@ -124,5 +127,8 @@ def _quiet() -> Iterator[None]:
 
 
 def compared(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
-    """As `rc.compile(function, verify=True)`, but a difference is only raised, not looked into."""
+    """What a reduced script calls in place of `rc.compile(function, verify=True)`.
+
+    A difference is raised without being looked into, and an exception that NumPy shares is dropped.
+    """
     return Verified(compiled.compile(function, **options), None, False)

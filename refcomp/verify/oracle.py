@@ -12,6 +12,7 @@ import numpy as np
 from refcomp.ir import ops
 from refcomp.ir.graph import Graph, Node, Value, map_sizes
 from refcomp.ir.types import Array
+from refcomp.runtime.arrays import host_allocator
 from refcomp.shapes.affine import Variable, evaluate
 
 
@@ -24,7 +25,16 @@ class Walk:
 
     def run(self, graph: Graph, *inputs: Any) -> list[Array]:
         with np.errstate(all="ignore"):
-            return self.walk(graph, [np.asarray(x, v.dtype) for v, x in zip(graph.inputs, inputs)])
+            given = [np.asarray(x, value.dtype) for value, x in zip(graph.inputs, inputs)]
+            outputs = self.walk(graph, given)
+        layouts = map(self._with_numbers, graph.output_layouts)
+        results = [host_allocator(x.dtype, layout)() for x, layout in zip(outputs, layouts)]
+        for result, x in zip(results, outputs):
+            result[...] = x
+        return results
+
+    def _with_numbers(self, x: Any) -> Any:
+        return map_sizes(x, lambda size: evaluate(size, self.known)) if self.known else x
 
     def walk(self, graph: Graph, inputs: Sequence[Any]) -> list[Array]:
         arrays: dict[Value, Array] = {}
@@ -36,7 +46,7 @@ class Walk:
         define(graph.inputs, inputs)
         last_use = {x: node for node in graph.nodes for x in node.operands}
         for node in graph.nodes:
-            op = map_sizes(node.op, lambda n: evaluate(n, self.known)) if self.known else node.op
+            op = self._with_numbers(node.op)
             define(node.results, self.evaluate(node, op, [arrays[x] for x in node.operands]))
             for x in set(node.operands).difference(graph.outputs):
                 if last_use[x] is node:

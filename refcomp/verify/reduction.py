@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import contextlib
 import copy
+import functools
 import itertools
 import linecache
 import os
@@ -221,23 +222,27 @@ Edits = Iterator[Callable[[], _Case]]
 
 
 def _with_smaller_arrays(case: _Case) -> Edits:
-    """All axes of one length are cut alike, from the front or from the back."""
+    """Axes of one length are cut alike: all of them, or those at one place from the end."""
 
-    def cut(length: int, part: slice) -> _Case:
+    def cut(length: int, place: int | None, part: slice) -> _Case:
         arrays = list(case.arrays.values())
         alone = {ks[0] for *_, ks in memory.overlapping(arrays) if len(ks) == 1}
         for k, x in enumerate(arrays):
-            view = x[(*(part if n == length else slice(None) for n in x.shape), ...)]
+            is_cut = (n == length and place in (None, a) for a, n in enumerate(x.shape, -x.ndim))
+            index: Any = (*(part if each else slice(None) for each in is_cut), ...)
+            view = x[index]
             arrays[k] = view.copy("K") if k in alone and _is_dense(x) else view
             arrays[k].flags.writeable = x.flags.writeable
         return replace(case, arrays=dict(zip(case.arrays, arrays)))
 
-    for length in sorted({n for x in case.arrays.values() for n in x.shape}, reverse=True):
-        for n in (
-            n for n in dict.fromkeys([*_SIZES, length // 2, length // 2 + 1]) if 0 < n < length
-        ):
-            for part in (slice(n), slice(-n, None))[: 1 + (n == 1 or n >= length // 2)]:
-                yield lambda length=length, part=part: cut(length, part)  # type: ignore[misc]
+    axes = {(n, a) for x in case.arrays.values() for a, n in enumerate(x.shape, -x.ndim)}
+    for length in sorted({n for n, _ in axes}, reverse=True):
+        places = [None, *sorted(a for n, a in axes if n == length)]
+        halves = length // 2, length // 2 + 1
+        parts = [*map(slice, [*_SIZES, *halves]), *(slice(-n, None) for n in (1, *halves))]
+        for place, part in itertools.product(places, parts):
+            if 0 < len(range(length)[part]) < length:
+                yield functools.partial(cut, length, place, part)
 
 
 def _edited(case: _Case, node: ast.AST, **fields: Any) -> Callable[[], _Case]:

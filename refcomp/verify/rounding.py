@@ -212,7 +212,7 @@ class Spread:
             self._add_run()
 
     def _explained(self, key: Any, found: Any) -> Any:
-        centre = self.centre.get(key)
+        centre: Any = self.centre.get(key)
         if key in self._unsettled or form(found) != form(centre):
             return np.bool_(key in self._unsettled)
         if not isinstance(found, np.ndarray):

@@ -53,10 +53,6 @@ class Names:
         return self._given.get(key) or self._given.setdefault(key, self.namer.fresh(hint))
 
 
-class _TooMuch(Exception):
-    pass
-
-
 def script_for(function: Any, args: Any, kwargs: Any, names: Names) -> Script | None:
     writer = _Writer(names)
     try:
@@ -66,7 +62,7 @@ def script_for(function: Any, args: Any, kwargs: Any, names: Names) -> Script | 
         given += [f"**{writer.spell(kwargs, 'argument')}"] * bool(kwargs)
         calls = ast.parse("\n".join([*writer.state, f"compiled({', '.join(given)})"])).body
         definitions = ast.parse("\n".join([*writer.imports, *writer.definitions])).body
-    except (_TooMuch, RecursionError, SyntaxError):
+    except Exception:  # the user's objects may do anything, and the call must go on
         return None
     arrays = dict(zip(writer.arrays, memory.mirrored(list(writer.arrays.values()))))
     on_device = (name for name, x in writer.arrays.items() if not isinstance(x, np.ndarray))
@@ -86,7 +82,7 @@ class _Writer:
     def spell(self, x: Any, hint: str) -> str:
         if id(x) not in self._spelled:
             if len(self._spelled) > MAX_OBJECTS:
-                raise _TooMuch
+                raise OverflowError
             self._spelled[id(x)] = self._spell(x, hint), x
         return self._spelled[id(x)][0]
 
@@ -179,7 +175,10 @@ class _Writer:
                 inner.annotation, inner.arg = None, renamed.get(inner.arg, inner.arg)
             elif isinstance(inner, ast.Name):
                 inner.id = renamed.get(inner.id, inner.id)
-        body = node.body if isinstance(node.body, list) else [ast.Return(node.body)]
+            elif isinstance(inner, ast.Call) and ast.unparse(inner) == "super()":
+                owner = self._tree(cells["__class__"].cell_contents, "")
+                inner.args = [owner, ast.Name([*given.posonlyargs, *given.args][0].arg)]
+        body: Any = node.body if isinstance(node.body, list) else [ast.Return(node.body)]
         head = f"def {name}({ast.unparse(given)}):"
         lines = ast.unparse(ast.Module(body, [])).splitlines()
         self.definitions.append("\n    ".join([head, *lines]))

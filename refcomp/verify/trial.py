@@ -17,7 +17,7 @@ from refcomp.capture.capture import Capture, call_first
 from refcomp.capture.outside import why_unusable
 from refcomp.capture.overlap import address
 from refcomp.capture.pullbacks import Pullback
-from refcomp.capture.sources import Script, Source
+from refcomp.capture.sources import ARGS, KWARGS, Script, Source
 from refcomp.errors import RefcompError
 from refcomp.ir import ops
 from refcomp.ir.graph import Graph, all_nodes
@@ -26,13 +26,15 @@ from refcomp.passes.functionalize import functionalize
 from refcomp.passes.markers import remove_markers
 from refcomp.runtime import devices
 from refcomp.runtime.compiled import Compiled
-from refcomp.runtime.entry import build_entry
+from refcomp.runtime.entry import Entry, build_entry
 from refcomp.trees import tree_leaves, tree_map
 from refcomp.verify import memory
 from refcomp.verify.oracle import Walk
 from refcomp.verify.rounding import Spread, form, same
 
-ENDING, AFTER = "the call", " after the call"
+ENDING, AFTER = "The call", " after the call"
+_TYPE, _ORDER, _MEMORY = "The type of ", "The order of ", "The memory of "
+plain_threads: list[int] = []  # those that are running a reference
 
 
 @dataclass(frozen=True)
@@ -72,10 +74,10 @@ class Trial:
     ) -> None:
         self.function, self.args, self.kwargs = function, args, kwargs
         self.captured, self.allow_tf32 = captured, allow_tf32
-        self.arrays = _arrays_read(captured, args, kwargs)
+        self.arrays, self.has_plain_form = _arrays_read(captured, args, kwargs)
         self.before = {name: memory.read(array) for name, array in self.arrays.items()}
         self.on_device = any(not isinstance(x, np.ndarray) for x in self.arrays.values())
-        # There a number's type and a result's memory differ from NumPy's, as documented.
+        # There a number's type, a dict's order and a result's memory may be the oracle's instead.
         self.is_loose = self.on_device or any(
             isinstance(node.op, ops.Cond | ops.Loop) for node in all_nodes(captured.graph.nodes)
         )
@@ -98,21 +100,22 @@ class Trial:
         return Outcome(result, error, parts | {k: memory.read(x) for k, x in self.arrays.items()})
 
     def _parts(self, x: Any, path: str, seen: dict[str, Any]) -> Iterator[tuple[str, Any]]:
-        if _is_array(x) or isinstance(x, bool | int | float | np.generic):
+        if _is_array(x := _adopted(x)) or isinstance(x, bool | int | float | np.generic):
             value = memory.read(x)
-            kind = "array" if _is_array(x) else type(x).__name__
-            yield f"the type of {path}", "number" if self.is_loose and not value.shape else kind
+            yield _TYPE + path, "array" if _is_array(x) else type(x).__name__
             yield path, value if is_supported(value.dtype) else repr(x)
-            if isinstance(x, np.ndarray) and not self.is_loose:
-                yield f"the memory of {path}", _place(x, self.arrays | seen)
+            if isinstance(x, np.ndarray) and not self.on_device:
+                yield _MEMORY + path, _place(x, self.arrays | seen)
                 seen[path] = x
             return
         children = {} if id(x) in map(id, seen.values()) else _children(x)
-        keys = sorted(children) if self.is_loose or not isinstance(x, dict) else list(children)
         has_value = x is None or isinstance(x, str | bytes | complex | range | slice | np.dtype)
-        yield path, repr(x) if has_value else f"{type(x).__name__} with {' '.join(keys) or 'none'}"
-        seen[path] = x if children and not isinstance(x, tuple) else None
-        for key in keys if isinstance(x, dict) else children:
+        yield path, repr(x) if has_value else " ".join([type(x).__name__, *sorted(children)])
+        if isinstance(x, dict):
+            yield _ORDER + path, " ".join(children)
+        if children and not isinstance(x, tuple):  # it may hold itself
+            seen[path] = x
+        for key in sorted(children):
             yield from self._parts(children[key], path + key, seen)
 
     def walked(self, walk: Walk, graph: Graph | None = None, of: Capture | None = None) -> Outcome:
@@ -140,9 +143,7 @@ class Trial:
 
     @functools.cached_property
     def expected(self) -> Outcome:
-        given = [_adopted(x) for x in tree_leaves((self.args, self.kwargs))] * self.on_device
-        places = {address(x) for x in given if _is_array(x)}
-        if all(isinstance(x, np.ndarray) or address(x) in places for x in self.arrays.values()):
+        if self.has_plain_form:
             outcome = self.observe(self.plain)
             if not isinstance(outcome.error, RefcompError):
                 return outcome
@@ -164,9 +165,13 @@ class Trial:
     def difference(self, outcome: Outcome) -> Difference | None:
         """An element is right if it is NumPy's, or if both are near enough to the oracle's."""
         for key, expected in self.expected.parts.items():
-            found, wrong = outcome.parts.get(key), np.True_
-            if self.is_loose and _may_become(expected, found):
-                expected = expected.astype(found.dtype)
+            found = outcome.parts.get(key)
+            wrong: Any = np.True_
+            if self.is_loose and form(found) != form(expected):
+                if key.startswith((_TYPE, _ORDER, _MEMORY)):
+                    expected = self.allowed.centre.get(key)
+                elif self.expected.parts.get(_TYPE + key) in ("bool", "int", "float"):
+                    expected = _promoted(expected, self.allowed.centre.get(key))
             if form(found) == form(expected):
                 wrong = ~same(found, expected) if isinstance(found, np.ndarray) else np.False_
             if np.any(wrong):
@@ -182,11 +187,10 @@ def functional(captured: Capture) -> Graph:
     return remove_markers(functionalize(captured.graph, captured.shared))
 
 
-def _may_become(a: Any, b: Any) -> bool:
-    """Whether `a` may be a Python number, which met one of the dtype of `b`."""
-    if not all(isinstance(x, np.ndarray) and not x.shape for x in (a, b)):
-        return False
-    return a.dtype in (bool, np.int64, np.float64) and np.result_type(a.item(), b) == b.dtype
+def _promoted(number: Any, other: Any) -> Any:
+    if isinstance(number, np.ndarray) and isinstance(other, np.ndarray):
+        return number.astype(np.result_type(number.item(), other))
+    return number
 
 
 def _is_array(x: Any) -> bool:
@@ -217,24 +221,44 @@ def _place(x: Any, others: dict[str, Any]) -> str:
     return f"that of {name.removesuffix(AFTER)}{where * name.endswith(AFTER)}"
 
 
-def _arrays_read(captured: Capture, args: Any, kwargs: Any) -> dict[str, Any]:
-    """Every array that tracing met, be it an argument or from outside, by the user's name."""
+def _arrays_read(captured: Capture, args: Any, kwargs: Any) -> tuple[dict[str, Any], bool]:
+    """Each array that tracing met, by the user's name, and whether NumPy can be given them all."""
     script, sources = Script(), dict[Source, None]()
     pending = [guard.condition for guard in reversed(captured.guards)]
     while pending:
         if (source := pending.pop()) not in sources:
             sources[source] = None
             pending += [part for part in source.parts if isinstance(part, Source)]
-    names = {script.name(source): str(source) for source in sources}
+    names = {source: script.name(source) for source in sources}
     found = script.namespace | {"args": args, "kwargs": kwargs}
     exec("\n".join(script.lines), found)
-    arrays = {id(x): (names[k], x) for k in reversed(names) if _is_array(x := found[k])}
-    usable = [pair for pair in reversed(arrays.values()) if not why_unusable(pair[1])]
-    counts = [name for name, _ in usable]
-    return {
-        f"{name}{f' (#{k})' * (counts.count(name) > 1)}{AFTER}": x
-        for k, (name, x) in enumerate(usable)
-    }
+    values = {source: found[name] for source, name in names.items()}
+
+    def is_in_a_tree(source: Source) -> bool:
+        owner = next((part for part in source.parts if isinstance(part, Source)), None)
+        if owner is None or owner in (ARGS, KWARGS):
+            return owner is not None
+        is_leaf = any(x is values[owner] for x in tree_leaves(values[owner]))
+        return (not is_leaf or devices.is_foreign(values[owner])) and is_in_a_tree(owner)
+
+    arrays: dict[str, Any] = {}
+    for source, x in values.items():
+        if _is_array(x) and not why_unusable(x) and all(x is not y for y in arrays.values()):
+            arrays[str(source) + f" ({len(arrays)})" * (f"{source}{AFTER}" in arrays) + AFTER] = x
+    on_device = (source for source, x in values.items() if isinstance(x, devices.DeviceArray))
+    return arrays, all(map(is_in_a_tree, on_device))
+
+
+class _Walked(Compiled[..., Any]):
+    """Runs the functional graph as it is, so that it shares no later stage with a back end."""
+
+    def _specialise(self, args: Any, kwargs: Any) -> Entry:
+        graph = functional(captured := self._capture(args, kwargs))
+        sources = [captured.sources[x] for x in graph.inputs]
+        entry = build_entry(captured, sources, lambda *inputs: Walk().run(graph, *inputs))
+        self._guards[entry], self._entries = captured.guards, (entry, *self._entries)
+        self._history.seen.append(captured.seen)
+        return entry
 
 
 @contextlib.contextmanager
@@ -243,20 +267,21 @@ def nothing_compiled() -> Iterator[None]:
 
     The method is replaced for the while, so that no other call pays for a test.
     """
-    usual, thread = Compiled.__call__, threading.get_ident()
+    usual, twins = Compiled.__call__, dict[Any, _Walked]()
 
     def call(self: Compiled[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if threading.get_ident() != thread:
+        if threading.get_ident() not in plain_threads:
             return usual(self, *args, **kwargs)
         if self.__wrapped__ is not call_first:
             return self.__wrapped__(*args, **kwargs)
-        if "oracle" not in self.derived:
-            settings = self._options, self._dynamic, self._budget, True
-            self.derived["oracle"] = Compiled(call_first, "numpy", *settings)
-        return usual(self.derived["oracle"], *args, **kwargs)
+        if self not in twins:
+            twins[self] = _Walked(call_first, "numpy", self._options, None, self._budget, True)
+        return usual(twins[self], *args, **kwargs)
 
+    plain_threads.append(threading.get_ident())
     Compiled.__call__ = call  # type: ignore[method-assign]
     try:
         yield
     finally:
+        plain_threads.pop()
         Compiled.__call__ = usual  # type: ignore[method-assign]

@@ -191,12 +191,12 @@ class Counter:
         return y
 
 
-def test_a_lost_write_to_an_attribute(plant, caught, monkeypatch):
-    def without_commits(graph):
-        nodes = tuple(node for node in graph.nodes if not isinstance(node.op, ops.Commit))
-        return dataclasses.replace(graph, nodes=nodes)
+def without_effects(graph):
+    return dataclasses.replace(graph, nodes=tuple(n for n in graph.nodes if not n.op.has_effect))
 
-    plant(without_commits)
+
+def test_a_lost_write_to_an_attribute(plant, caught, monkeypatch):
+    plant(without_effects)
     error = caught(counter := Counter(), np.ones(100))
     assert error.location.text == "self.even[1:] += self.step"
     assert counter.memory.sum() == 2 * 99
@@ -230,17 +230,25 @@ def test_a_fault_in_capture(caught, monkeypatch):
 
 def test_a_fault_in_functionalization(caught, monkeypatch):
     monkeypatch.setattr(functionalize._Memory, "commit", lambda self: None)
-    assert caught(lookup, normal(7), np.arange(20)).stage == "functionalization"
+    error = caught(lookup, normal(7), np.arange(20))
+    assert (error.stage, error.location.text) == ("functionalization", "table *= 2")
 
 
-def test_a_fault_in_a_pass_under_a_gradient(caught, monkeypatch):
+def test_a_fault_under_a_gradient(plant, caught, monkeypatch):
     def loss(w):
         wave = np.sin(w)
         return wave.sum()
 
-    monkeypatch.setattr(simplify, "merge_equal_nodes", replacing(np.cos, np.sin))
+    plant(replacing(np.cos, np.sin))
     error = caught(lambda w: w - rc.grad(loss)(w), normal(9))
-    assert (error.stage, error.location.text) == ("simplification", "wave = np.sin(w)")
+    assert "back end" in error.stage and error.location.text == "wave = np.sin(w)"
+    assert "rc.grad" in fails_until_fixed(error, monkeypatch)
+
+
+def test_a_fault_in_a_pass(caught, monkeypatch):
+    monkeypatch.setattr(simplify, "merge_equal_nodes", replacing(np.remainder, np.fmod))
+    error = caught(wrap, np.arange(9), 7)
+    assert (error.stage, error.location.text) == ("simplification", "return shifted % size")
 
 
 def test_a_fault_that_needs_fusion_names_no_line(plant, caught, monkeypatch):
@@ -251,13 +259,13 @@ def test_a_fault_that_needs_fusion_names_no_line(plant, caught, monkeypatch):
     fails_until_fixed(error, monkeypatch)
 
 
-def test_a_missing_exception(corrupt, caught, monkeypatch):
+def test_a_missing_exception(plant, caught, monkeypatch):
     def checked(x):
         y = x + 1
         rc.check(y.min() > 5)
         return y
 
-    monkeypatch.setattr(ops.Check, "evaluate", lambda *_: None)
+    plant(without_effects)
     error = caught(checked, np.ones(3))
     assert "returns, but raises AssertionError" in str(error)
     assert error.location.text.startswith("rc.check")
@@ -270,7 +278,7 @@ def test_a_missing_exception(corrupt, caught, monkeypatch):
         (lambda x: x.astype(np.float64), "float64[3], but float32[3]"),
         (lambda x: x[:2], "float32[2], but float32[3]"),
         (lambda x: -x, "-0.0, but 0.0"),
-        (lambda x: x.tolist(), "the type of result"),
+        (lambda x: x.tolist(), "The type of result"),
     ],
 )
 def test_the_form_of_a_result_is_compared(caught, monkeypatch, change, complaint):
