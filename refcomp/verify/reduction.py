@@ -26,10 +26,12 @@ from refcomp.ir.types import Array, is_bfloat16
 from refcomp.runtime import cache
 from refcomp.verify import memory
 from refcomp.verify.blame import traced_by
+from refcomp.verify.oracle import Walk
 from refcomp.verify.script import Script
 from refcomp.verify.trial import ENDING, nothing_compiled
 
 REDUCTION_SECONDS = 30.0
+PLAIN_SECONDS = 2.0  # a candidate that takes NumPy longer is taken to be endless
 LONGEST_INLINE = 40  # elements; more go in a file
 _SIZES = (1, 2, 3, 5, 9, 17, 33)  # one past each width of a vector
 
@@ -140,29 +142,28 @@ def _starts(script: Script, earlier: Script | None, options: dict[str, Any]) -> 
 
 def _differs(case: _Case, ending: tuple[str, str], deadline: float | None) -> bool:
     """Whether the script shows a difference, of the same kind if that was one of exceptions."""
-    file, limit = f"reduced_{next(_serials)}.py", min(deadline or np.inf, time.monotonic() + 2)
+    file, limit = f"reduced_{next(_serials)}.py", time.monotonic() + PLAIN_SECONDS
 
     def watch(frame: FrameType, event: str, argument: Any) -> Any:
-        if frame.f_code.co_filename != file and frame.f_code.co_name != "_walk":
+        if frame.f_code.co_filename != file and frame.f_code is not Walk.walk.__code__:
             return None
         if time.monotonic() > limit:
             raise _Endless
         return watch
 
-    def run(*replaced: tuple[str, Any]) -> None:
-        arrays = {name: np.array(x) for name, x in data.items()}
-        namespace = {"__name__": "__main__", "data": arrays}
-        exec(_HEAD, namespace)
-        exec(compile(text, file, "exec", dont_inherit=True), namespace | dict(replaced))
-
-    try:
+    def run(case: _Case, **replaced: Any) -> None:
         text, data = case.render()
         linecache.cache[file] = (len(text), None, text.splitlines(keepends=True), file)
-        if deadline and not case.on_device:  # most edits break it, and some leave a loop endless
+        namespace = {"__name__": "__main__", "data": data}
+        exec(_HEAD, namespace)
+        exec(compile(text, file, "exec", dont_inherit=True), namespace | replaced)
+
+    try:
+        if deadline:  # plain first, since most edits break it, and some leave a loop endless
             raising = contextlib.suppress(*[Exception] * (ending[0] != "returns"))
             with traced_by(watch), nothing_compiled(), raising:
-                run(("compared", lambda function, **_: function))
-        run()
+                run(replace(case, on_device=frozenset()), compared=lambda function, **_: function)
+        run(case)
     except VerificationError as error:
         if ending[0] == ending[1]:
             return not error.cause.startswith(ENDING)

@@ -1,6 +1,6 @@
 """How far a right program may be from the oracle.
 
-The oracle runs again with each liberty that a back end has taken at random, and at its full size.
+The oracle runs again with each liberty that a back end has taken at random.
 Where the results then scatter, the program itself is that uncertain. Elsewhere nothing is allowed.
 """
 
@@ -20,13 +20,23 @@ from refcomp.ir.types import FLOAT64, Array, DType, is_bfloat16, is_float, is_ha
 from refcomp.verify.oracle import Walk
 
 # Runs are added only while an element is unexplained, so a right call takes two or three.
-MAX_RUNS = 32
+MAX_RUNS = 48
+_SCALES = (
+    1,
+    1 / 8,
+    1 / 4,
+    1 / 2,
+    1,
+    1,
+)  # each for four runs: near a pole, a small move matters most
 MARGIN = 1.5  # on each side of the runs' range, as a share of its width
 FUNCTION_ULPS = 5  # the 4 that are documented, and one for NumPy's own error
 LONGEST_CHAIN = 1024  # of additions in a row: kernels and BLAS add in blocks below this
 TF32_EPSILON = 2.0**-10
+MAX_GAP_BYTES = 2**28  # a long loop would otherwise keep an array for each turn
 
 _ROUNDING = "add subtract multiply divide sqrt square reciprocal".split()
+_POLE_AT_ZERO = "divide reciprocal power float_power log log2 log10".split()
 _EXTREMA = "maximum minimum fmax fmin".split()
 _EXACT = """negative positive absolute fabs sign copysign conjugate floor ceil trunc rint fmod
     remainder floor_divide divmod modf frexp ldexp nextafter spacing heaviside""".split()
@@ -42,17 +52,49 @@ def _ulp(x: Array) -> Any:
     return np.maximum(abs(x.astype(FLOAT64)) * epsilon(x.dtype), tiny)
 
 
+def _special_point(op: Any, operands: list[Array]) -> tuple[int, Any] | None:
+    """An operand's position, and a value of it whose result is unlike those on either side."""
+    if not (operands and is_float(operands[0].dtype)):
+        return None
+    if op.name in ("equal", "not_equal"):
+        return 1, operands[0]
+    if op.name in ("arctanh", "log1p"):
+        return 0, np.sign(operands[0]) if op.name == "arctanh" else -1
+    if op.name in _POLE_AT_ZERO or (isinstance(op, ops.Cast) and op.dtype == bool):
+        return int(op.name == "divide"), 0
+    return None
+
+
+class Undisturbed(Walk):
+    """Notes how far each operand was from its op's special point, each time."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.gaps: dict[Node, list[Array]] = defaultdict(list)
+        self._room = MAX_GAP_BYTES
+
+    def evaluate(self, node: Node, op: Any, operands: list[Array]) -> list[Any]:
+        if self._room > 0 and (special := _special_point(op, operands)):
+            self.gaps[node].append(operands[special[0]] - special[1])
+            self._room -= self.gaps[node][-1].nbytes
+        return super().evaluate(node, op, operands)
+
+
 class Disturbed(Walk):
     """`like_numpy` also allows for NumPy's sums: one term after another, and in 16 bits."""
 
-    def __init__(self, seed: int, plain: Walk, like_numpy: bool, allow_tf32: bool) -> None:
+    def __init__(self, seed: int, plain: Undisturbed, like_numpy: bool, allow_tf32: bool) -> None:
         super().__init__()
         self.seed, self.plain, self.random = seed, plain, np.random.default_rng(seed)
         self.like_numpy, self.allow_tf32 = like_numpy, allow_tf32
         self.inexact: set[Value] = set()
         self.has_choices = False
+        self._gaps = {node: iter(gaps) for node, gaps in plain.gaps.items()}
         self._halves: dict[Value, DType] = {}  # what each was widened from
-        self._signs: dict[Node, int] = defaultdict(lambda: self.random.choice([-1, 1]))
+        # The first runs lean all ops alike.
+        self._signs: dict[Node, int] = defaultdict(
+            lambda: self.random.choice([-1, 1]) if seed > 15 else 1
+        )
 
     def enter(self, node: Node, graph: Graph, inputs: list[Any]) -> list[Array]:
         if not self.inexact.isdisjoint([*node.operands, *graph.outputs]):
@@ -69,6 +111,7 @@ class Disturbed(Walk):
     def evaluate(self, node: Node, op: Any, operands: list[Array]) -> list[Any]:
         if op.name in ("signbit", "copysign") and (nan := operands[-1] != operands[-1]).any():
             operands = [*operands[:-1], self._either_sign(operands[-1], nan)]
+        operands = self._snapped(node, op, operands)
         results = super().evaluate(node, op, operands)
         if isinstance(op, ops.Control) or not node.results:
             return results
@@ -146,9 +189,22 @@ class Disturbed(Walk):
         share = self.random.uniform(-0.5, 0.5, x.shape)
         share = share + np.copysign(0.5, share)
         if node and self.seed % 2 == 0:
-            share = abs(share) * ({0: 1, 2: -1}.get(self.seed) or self._signs[node])
+            share = abs(share) * (1 if self.seed % 4 else -1) * self._signs[node]
+        if node:
+            share = share * _SCALES[self.seed // 4 % len(_SCALES)]
         moved = x.astype(FLOAT64) + share * error
         return np.where(np.isnan(moved), x, moved.astype(x.dtype))
+
+    def _snapped(self, node: Node, op: Any, operands: list[Array]) -> list[Array]:
+        """Chance would step over a point, as in `tanh(x) == 1`, so what could reach it does."""
+        gap = next(self._gaps[node], None) if node in self._gaps else None
+        if gap is None or self.seed % 4 < 2 or not (special := _special_point(op, operands)):
+            return operands
+        x, point = operands[k := special[0]], special[1]
+        if np.shape(x - point) == gap.shape:
+            could_reach = (abs(x - point - gap) >= abs(gap)) & (gap != 0) & np.isfinite(gap)
+            x = np.where(could_reach, point, x).astype(x.dtype)
+        return [*operands[:k], x, *operands[k + 1 :]]
 
     def _either_sign(self, x: Array, where: Any) -> Array:
         self.has_choices |= bool(np.any(where))
@@ -197,7 +253,7 @@ class Spread:
     def __init__(
         self, run: Callable[[Walk], Mapping[Any, Any]], like_numpy: bool, allow_tf32: bool
     ) -> None:
-        self._run, self._plain, self._settings = run, Walk(), (like_numpy, allow_tf32)
+        self._run, self._plain, self._settings = run, Undisturbed(), (like_numpy, allow_tf32)
         self.centre, self._runs = run(self._plain), 0
         # For each element: the least, the greatest, any NaN, and any change of sign.
         self._ranges: dict[Any, tuple[Any, ...]] = {}
@@ -229,8 +285,8 @@ class Spread:
         walk = Disturbed(self._runs, self._plain, *self._settings)
         drawn = self._run(walk)
         self._runs = self._runs + 1 if walk.has_choices else MAX_RUNS
-        for key in {*drawn, *self.centre}:
-            x, centre = drawn.get(key), self.centre.get(key)
+        for key, x in drawn.items():  # a run that raises says nothing of the results
+            centre = self.centre.get(key)
             if form(x) != form(centre):
                 self._unsettled.add(key)
             elif isinstance(x, np.ndarray) and isinstance(centre, np.ndarray):

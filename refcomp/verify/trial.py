@@ -180,6 +180,8 @@ class Trial:
                     far = self.allowed_of_numpy.outliers(key, expected, wrong)
                 if np.any(far):
                     return Difference.of(key, found, expected, far, self.reference)
+                if key == ENDING:  # rounding decides that, and there is no more to compare
+                    break
         return None
 
 

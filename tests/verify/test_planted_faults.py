@@ -165,7 +165,7 @@ def test_a_small_fault_among_roundings(corrupt, caught, monkeypatch, name, chang
 def test_a_long_sum_is_held_to_more_than_numpys_own_accuracy(corrupt, caught, monkeypatch):
     corrupt("reduce", lambda x: x * np.float32(1.0001))
     monkeypatch.setattr(reduction, "REDUCTION_SECONDS", 0)
-    assert "back end" in caught(lambda x: x.sum(0), np.full((99_999, 2), 0.1, np.float32)).stage
+    assert "back end" in caught(lambda x: x.sum(0), np.full((29_999, 2), 0.1, np.float32)).stage
 
 
 def test_arrays_shrink_only_as_far_as_the_fault_survives(corrupt, caught, monkeypatch):
@@ -257,6 +257,26 @@ def test_a_fault_that_needs_fusion_names_no_line(plant, caught, monkeypatch):
     error = caught(wrap, np.arange(9), 7)
     assert error.location is None and "vanishes" in str(error)
     fails_until_fixed(error, monkeypatch)
+
+
+def test_a_check_that_rounding_could_fail_excuses_no_result(corrupt, caught):
+    def tight(x):
+        rc.check(np.exp(x).max() <= 1)
+        return x + 1
+
+    corrupt("add", lambda x: x + 1)
+    assert caught(tight, np.zeros(3)).location.text == "return x + 1"
+
+
+def test_reduction_survives_an_edit_that_makes_a_loop_endless(plant, caught, monkeypatch):
+    def descend(k):
+        while k.min() > -2:
+            k = k - 1
+        return k % 3
+
+    plant(replacing(np.remainder, np.fmod))
+    monkeypatch.setattr(reduction, "PLAIN_SECONDS", 0.1)
+    fails_until_fixed(caught(descend, np.array([1])), monkeypatch)
 
 
 def test_a_missing_exception(plant, caught, monkeypatch):

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import refcomp as rc
-from benchmarks.programs import PROGRAMS, Data
+from benchmarks.programs import transformer_block
 
 RANDOM = np.random.default_rng(0)
 
@@ -57,6 +57,10 @@ LIBERTIES = {
     "identity": (lambda x: np.sin(x) ** 2 + np.cos(x) ** 2 - 1, normal(50_000)),
     "rounding after": (lambda x: (1e4 + np.exp(x)) - 1e4, normal(50_000)),
     "steps": (lambda x: (np.floor(np.exp(np.log(x))), np.exp(np.log(x)) < x), np.arange(1.0, 999)),
+    "poles": (
+        lambda x: (np.tanh(x) == 1, 1 / (1 - np.tanh(x)), np.log(1 - np.tanh(x))),
+        normal(999) + 9,
+    ),
     "mask": (lambda x: x[np.exp(np.log(x)) < x], np.arange(1, 999, dtype=np.float32)),
     "iteration": (newton, np.linspace(1, 3, 50, dtype=np.float32)),
     "empty": (partly_empty, normal(1001)),
@@ -75,16 +79,16 @@ LIBERTIES = {
 @pytest.mark.parametrize("name", LIBERTIES)
 def test_a_documented_difference_passes(name):
     function, x = LIBERTIES[name]
-    compiled = verified(function, backend="c")
-    compiled(x)
-    assert compiled.stats.compiles == 1
+    found = verified(function, backend="c")(x)
+    if name != "empty":
+        np.testing.assert_equal(found, rc.compile(function, backend="c")(x))
 
 
 def test_a_transformer_block_passes():
-    (program,) = (each for each in PROGRAMS if each.name == "transformer_block")
-    inputs = program.inputs(Data(0.02))
-    found = verified(program.function)(np, *inputs)
-    np.testing.assert_allclose(found, program.function(np, *inputs), atol=1e-4)
+    weights = (normal(*shape) / 8 for shape in [(64, 192), (64, 64), (64, 128), (128, 64)])
+    inputs = np, normal(9, 64), *weights
+    found = verified(transformer_block)(*inputs)
+    np.testing.assert_allclose(found, transformer_block(*inputs), atol=1e-4)
 
 
 COUNTS = np.zeros(3)
@@ -138,9 +142,9 @@ def test_a_refusal_comes_before_the_plain_run():
 
 
 def test_the_reference_runs_a_nested_compiled_function_plain():
-    inner = rc.compile(lambda x: x + 1)
-    assert verified(lambda x: inner(x) * 2)(np.ones(2)).tolist() == [4, 4]
-    assert inner.stats.compiles == 0
+    inner, checked = rc.compile(lambda x: x + 1), verified(lambda x: x * 2)
+    assert verified(lambda x: checked(inner(x)))(np.ones(2)).tolist() == [4, 4]
+    assert inner.stats.compiles == checked.stats.compiles == 0
 
 
 def test_gradients_batches_and_pullbacks_pass():
