@@ -16,7 +16,7 @@ from refcomp.runtime import compiled
 from refcomp.runtime.compiled import Compiled
 from refcomp.runtime.entry import Entry
 from refcomp.verify.blame import blame
-from refcomp.verify.reduction import write_script
+from refcomp.verify.reduction import inner_calls, write_script
 from refcomp.verify.script import Names, Script, script_for
 from refcomp.verify.trial import ENDING, Difference, Outcome, Trial, plain_threads
 
@@ -78,12 +78,14 @@ class Verified(Compiled[..., Any]):
         is_reused = has_run and self._entries[0] in known
         reused = used if is_reused else None
         stage, location, finding = blame(trial, outcome, reused, self._backend, self._options)
+        inner = inner_calls(trial, location, self._names) if location else []
         trial.restore(trial.before)
         earlier = origin if is_reused else self._origins[known[0]][1] if known else None
         ending = trial.expected.parts[ENDING], outcome.parts[ENDING]
-        script, remark = write_script(
-            self._script(trial.args, trial.kwargs), earlier, self._settings(), ending, folder
-        )
+        # A helper alone, the call alone, and then after the one that decided what code serves it.
+        whole = self._script(trial.args, trial.kwargs)
+        starts = [[each] for each in inner] + [[whole], [earlier, whole]]
+        script, remark = write_script(starts, self._settings(), ending, folder)
         summary = f"The compiled function differs from {trial.reference}:\n    {difference}"
         left = f"The arrays are left as {trial.reference} leaves them."
         error = VerificationError(
@@ -104,7 +106,7 @@ class Verified(Compiled[..., Any]):
         return {name: value for name, value in given.items() if value is not None}
 
     def like(self, function: Callable[..., Any], is_dynamic: bool = False) -> Compiled[..., Any]:
-        return Verified(super().like(function, is_dynamic), *self._parts[1:])
+        return Verified(self._parts[0].like(function, is_dynamic), *self._parts[1:])
 
     def __reduce__(self) -> Any:
         by_name = super().__reduce__()

@@ -15,23 +15,25 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from types import FrameType
+from types import CellType, FrameType, FunctionType
 from typing import Any
 
 import numpy as np
 
 from refcomp.capture.overlap import address
-from refcomp.errors import VerificationError
+from refcomp.errors import Location, VerificationError
 from refcomp.ir.types import Array, is_bfloat16
 from refcomp.runtime import cache
+from refcomp.runtime.transforms import Transformed
 from refcomp.verify import memory
 from refcomp.verify.blame import traced_by
 from refcomp.verify.oracle import Walk
-from refcomp.verify.script import Script
-from refcomp.verify.trial import ENDING, nothing_compiled
+from refcomp.verify.script import Names, Script, script_for
+from refcomp.verify.trial import ENDING, Trial, nothing_compiled
 
 REDUCTION_SECONDS = 30.0
 PLAIN_SECONDS = 2.0  # a candidate that takes NumPy longer is taken to be endless
+INNER_CALLS = 3  # each costs a compilation
 LONGEST_INLINE = 40  # elements; more go in a file
 _SIZES = (1, 2, 3, 5, 9, 17, 33)  # one past each width of a vector
 
@@ -100,17 +102,45 @@ def _names(tree: ast.AST) -> set[str]:
     return {n.id for n in ast.walk(tree) if isinstance(n, ast.Name) and type(n.ctx) is ast.Load}
 
 
+def inner_calls(trial: Trial, line: Location, names: Names) -> list[Script | None]:
+    """The first few calls of the helper that `line` is in, as the plain run makes them."""
+    scripts: list[Script | None] = []
+    forwards: list[Callable[[], Any]] = []  # a gradient runs no helper, but its function does
+
+    def watch(frame: FrameType, *_: Any) -> None:
+        code, given = frame.f_code, frame.f_locals
+        if code is Transformed.__call__.__code__ and given["self"].rule == "grad":
+            plain = given["self"].__wrapped__
+            forwards.append(functools.partial(plain, *given["args"], **given["kwargs"]))
+        is_there = (code.co_filename, code.co_name) == (line.file, line.function)
+        if is_there and code.co_name != trial.captured.graph.name and len(scripts) < INNER_CALLS:
+            cells = tuple(CellType(given.get(name)) for name in code.co_freevars)
+            helper = FunctionType(code, frame.f_globals, closure=cells)
+            args = [given.get(name) for name in code.co_varnames[: code.co_argcount]]
+            named = code.co_varnames[code.co_argcount :][: code.co_kwonlyargcount]
+            scripts.append(script_for(helper, args, {k: given.get(k) for k in named}, names))
+
+    if not trial.on_device:  # there the plain run sees copies on the host
+        with traced_by(watch), nothing_compiled():
+            trial.observe(trial.plain)
+            if forwards:
+                trial.observe(lambda *_, **__: forwards[0]())
+    return scripts
+
+
 def write_script(
-    script: Script | None,
-    earlier: Script | None,
+    starts: list[list[Script | None]],
     options: dict[str, Any],
     ending: tuple[str, str],
     folder: str | None,
 ) -> tuple[Path | None, str]:
-    """The file, and a sentence on it. `ending` is how NumPy's call and the compiled one ended."""
+    """The file, and a sentence on it, from the first series of calls that shows a difference.
+
+    `ending` is how NumPy's call and the compiled one ended.
+    """
     deadline = time.monotonic() + REDUCTION_SECONDS
-    starts = _starts(script, earlier, options) if script else iter(())
-    case = next((each for each in starts if _differs(each, ending, None)), None)
+    cases = (_joined(list(filter(None, calls)), options) for calls in starts if all(calls))
+    case = next((each for each in cases if _differs(each, ending, None)), None)
     if case is None:
         return None, (
             "No script was written: a function has no source, or the difference does not show in "
@@ -125,19 +155,17 @@ def write_script(
     return path, f"A script that shows it{partly * (time.monotonic() > deadline)}: {path}"
 
 
-def _starts(script: Script, earlier: Script | None, options: dict[str, Any]) -> Iterator[_Case]:
-    """The call alone, and then after an earlier one, since that decides what code serves it."""
-    for scripts in [[script], *([[earlier, script]] if earlier else [])]:
-        settings = "".join(f", {name}={value!r}" for name, value in options.items())
-        start = ast.parse(f"compiled = compared({script.function}{settings})").body
-        body, defined = list[ast.stmt](), set[str]()
-        for each in scripts:
-            body += [s for s in each.definitions if ast.dump(s) not in defined]
-            defined.update(map(ast.dump, each.definitions))
-            body += [*each.calls[:-1], *start * (each is scripts[0]), each.calls[-1]]
-        arrays = {name: x for each in scripts for name, x in each.arrays.items()}
-        on_device = frozenset(name for each in scripts for name in each.on_device)
-        yield _Case(ast.Module(body, []), arrays, on_device)
+def _joined(scripts: list[Script], options: dict[str, Any]) -> _Case:
+    settings = "".join(f", {name}={value!r}" for name, value in options.items())
+    start = ast.parse(f"compiled = compared({scripts[-1].function}{settings})").body
+    body, defined = list[ast.stmt](), set[str]()
+    for each in scripts:
+        body += [s for s in each.definitions if ast.dump(s) not in defined]
+        defined.update(map(ast.dump, each.definitions))
+        body += [*each.calls[:-1], *start * (each is scripts[0]), each.calls[-1]]
+    arrays = {name: x for each in scripts for name, x in each.arrays.items()}
+    on_device = frozenset(name for each in scripts for name in each.on_device)
+    return _Case(ast.Module(body, []), arrays, on_device)
 
 
 def _differs(case: _Case, ending: tuple[str, str], deadline: float | None) -> bool:
@@ -184,7 +212,7 @@ def _reduced(case: _Case, differs: Callable[[_Case], bool], deadline: float) -> 
     tried, has_changed = set[str](), True
     while has_changed:
         has_changed, case = False, _swept(case)
-        for edits in (_with_smaller_arrays, _with_fewer_statements, _with_simpler_expressions):
+        for edits in (_with_fewer_statements, _with_smaller_arrays, _with_simpler_expressions):
             position = 0
             while edit := next(itertools.islice(edits(case), position, None), None):
                 if time.monotonic() > deadline:

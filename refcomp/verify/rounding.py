@@ -283,7 +283,10 @@ class Spread:
 
     def _add_run(self) -> None:
         walk = Disturbed(self._runs, self._plain, *self._settings)
-        drawn = self._run(walk)
+        try:
+            drawn = self._run(walk)
+        except Exception:  # a check of the program's, which the disturbance has made fail
+            drawn = {}
         self._runs = self._runs + 1 if walk.has_choices else MAX_RUNS
         for key, x in drawn.items():  # a run that raises says nothing of the results
             centre = self.centre.get(key)

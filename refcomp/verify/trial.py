@@ -96,7 +96,7 @@ class Trial:
             # NumPy raises private subclasses, which no caller can name.
             kind = next(c for c in type(raised).__mro__ if not c.__module__.startswith("numpy._"))
             error, ending = raised, f"raises {kind.__name__}"
-        parts: dict[str, Any] = {ENDING: ending, **dict(self._parts(result, "result", {}))}
+        parts = dict([(ENDING, ending), *(() if error else self._parts(result, "result", {}))])
         return Outcome(result, error, parts | {k: memory.read(x) for k, x in self.arrays.items()})
 
     def _parts(self, x: Any, path: str, seen: dict[str, Any]) -> Iterator[tuple[str, Any]]:

@@ -19,6 +19,7 @@ from refcomp.ir.graph import map_subgraphs, rewrite
 from refcomp.numpy_api.traced import lowerings
 from refcomp.passes import functionalize, simplify
 from refcomp.verify import reduction
+from refcomp.verify.function import Verified
 
 
 def normal(*shape):
@@ -69,7 +70,7 @@ def corrupt(monkeypatch):
 @pytest.fixture
 def caught(tmp_path):
     def caught(function, *args, backend="numpy", **kwargs):
-        if not hasattr(function, "stats"):
+        if not isinstance(function, Verified):
             function = rc.compile(function, backend=backend, verify=tmp_path)
         with pytest.raises(rc.VerificationError) as raised:
             function(*args, **kwargs)
@@ -111,7 +112,20 @@ def test_cs_remainder_in_a_helper(plant, caught, monkeypatch):
     np.testing.assert_array_equal(table, 2 * normal(7))
     assert str(pickle.loads(pickle.dumps(error))) == str(error)
     text = fails_until_fixed(error, monkeypatch)
-    assert "np.array([0], np.int64)" in text and "tanh" not in text and "max" not in text
+    assert "np.array([0], np.int64)" in text and "lookup" not in text
+
+
+def test_statements_that_the_fault_does_not_need_are_cut(plant, caught, monkeypatch):
+    def busy(x, k):
+        scale = np.tanh(x).sum()
+        for _ in range(3):
+            x *= 2
+        places = (k * 2 - 9) % 7
+        return {"places": places * scale, "peak": x.max()}
+
+    plant(replacing(np.remainder, np.fmod))
+    text = fails_until_fixed(caught(busy, normal(99), np.arange(99)), monkeypatch)
+    assert "% 7" in text and not any(word in text for word in ("tanh", "range", "peak", "data"))
 
 
 def test_a_fault_in_the_c_back_end_inside_a_loop(plant, caught, monkeypatch):
@@ -243,6 +257,15 @@ def test_a_fault_under_a_gradient(plant, caught, monkeypatch):
     error = caught(lambda w: w - rc.grad(loss)(w), normal(9))
     assert "back end" in error.stage and error.location.text == "wave = np.sin(w)"
     assert "rc.grad" in fails_until_fixed(error, monkeypatch)
+
+
+def test_a_helper_under_a_gradient_is_reduced_alone(plant, caught, monkeypatch):
+    def loss(w, k):
+        return (w * wrap(k, 7)).sum()
+
+    plant(replacing(np.remainder, np.fmod))
+    error = caught(rc.grad(loss), normal(9), np.arange(9))
+    assert "loss" not in fails_until_fixed(error, monkeypatch)
 
 
 def test_a_fault_in_a_pass(caught, monkeypatch):
