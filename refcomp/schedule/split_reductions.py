@@ -33,7 +33,9 @@ def split_reductions(graph: Graph, target: Target) -> Graph:
         if isinstance(node.op, ops.Control):
             splitter.catch_up(builder)
             inner = (splitter.orders.with_input_layouts(node, each) for each in node.op.subgraphs)
-            split[node.op] = node.op.with_subgraphs(*(split_reductions(g, target) for g in inner))
+            # Only the top graph keeps its layouts, since a later pass may drop a block's inputs.
+            done = (replace(split_reductions(each, target), input_layouts=()) for each in inner)
+            split[node.op] = node.op.with_subgraphs(*done)
         if not isinstance(node.op, ops.Reduce | ops.ArgReduce | ops.SquaredDeviations):
             return None
         x, axes = Term(builder, node.operands[0]), reduced_axes(node)

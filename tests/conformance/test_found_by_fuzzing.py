@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+import refcomp as rc
 from conformance.judge import Call, emitter_engine, judge
 
 
@@ -64,3 +65,13 @@ def test_results_that_share_memory_only_for_some_sizes_do_so(backend):
 
     calls = [(np.ones(shape),) for shape in [(4, 3, 4), (4, 3, 5)]]
     assert_matches_numpy(lambda x: two_views(x[1:]), backend, (np.ones((5, 3, 4)),), *calls)
+
+
+def test_a_block_that_has_lost_an_input_can_be_explained():
+    def program(x, y):
+        for _ in range(100):
+            x = x * 2 + np.isnan(y).sum()
+        return x
+
+    x, y = np.ones(3), np.ones((3, 3), np.uint8).T  # no integer is NaN, so `y` is not needed
+    assert "loop(" in rc.compile(program).explain(x, y).graphs["prepared"]

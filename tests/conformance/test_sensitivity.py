@@ -11,7 +11,7 @@ import pytest
 
 from conformance import __main__ as command
 from conformance.dtypes import is_float, wider
-from conformance.fuzz import program as fuzzed
+from conformance.fuzz import stages
 from conformance.fuzz.campaign import fuzz
 from conformance.fuzz.control import campaign as control
 from conformance.fuzz.program import Finding
@@ -251,16 +251,14 @@ def test_a_control_failure_is_reduced_to_one_call_and_half_its_text():
     assert len(reduced) < len(drawn) / 2, reduced
 
 
-@pytest.mark.parametrize("faulty, stage", [("numpy", "oracle"), ("mine", "the mine emitter")])
-def test_the_command_names_the_stage_and_goes_on(monkeypatch, capsys, faulty, stage):
-    def engine_for(name, dynamic):
-        return (lambda _: lambda *arguments: None) if name == faulty else liberal
+def test_the_command_names_the_stage_and_goes_on(monkeypatch, capsys):
+    def wrong(emitter):
+        return stages.Stage("my stage", emitter, lambda function, dynamic: lambda *arguments: None)
 
-    monkeypatch.setattr(command, "emitter_engine", lambda name, dynamic: liberal)
-    monkeypatch.setattr(fuzzed, "emitter_engine", engine_for)
-    assert command.main("--emitter mine -k arctan --fuzz 3 --no-shrink".split()) == 1
+    monkeypatch.setattr(stages, "emitted", wrong)
+    assert command.main("--emitter numpy -k arctan --fuzz 3 --no-shrink".split()) == 1
     output = capsys.readouterr().out
-    assert output.count(stage) == 3
+    assert output.count("In my stage, wrong") == 3
     assert "3 ops: 3 passed" in output and "3 programs: 0 passed, 3 wrong" in output
 
 
