@@ -11,6 +11,7 @@ import ctypes
 import functools
 import threading
 import warnings
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from types import SimpleNamespace
 from typing import Any
@@ -34,12 +35,18 @@ _running = threading.RLock()
 
 
 class HostBlock:
-    __slots__ = ("_bytes", "pointer")
+    __slots__ = ("__weakref__", "_bytes", "end", "pointer")
 
     def __init__(self, nbytes: int) -> None:
         self._bytes = np.full(nbytes + _ALIGNMENT, _POISON, np.uint8)
         address: int = self._bytes.ctypes.data
         self.pointer = address + -address % _ALIGNMENT
+        self.end = self.pointer + nbytes
+        with _running:
+            _blocks.add(self)
+
+
+_blocks: weakref.WeakSet[HostBlock] = weakref.WeakSet()
 
 
 class Interpreter:
@@ -71,7 +78,9 @@ class _InterpretedLauncher:
             if programs and arguments[position] % 16:
                 raise ValueError(f"Argument {position} of {self._kernel.name} is not aligned")
         builder = interpreter.interpreter_builder
-        with _running, _interpreting():
+        pointers = [x for x, (_, kind) in zip(arguments, self._types) if kind.is_ptr()]
+        with _running, _interpreting() as patches:
+            _check_addresses(patches, pointers, self._kernel.name)
             values = [
                 tl.tensor(interpreter.TensorHandle(_cell(value, code, kind), kind), kind)
                 for value, (code, kind) in zip(arguments, self._types, strict=True)
@@ -83,6 +92,29 @@ class _InterpretedLauncher:
 
     def on_grid(self, programs: int) -> Callable[..., None]:
         return functools.partial(self, programs)
+
+
+def _check_addresses(patches: Any, pointers: Sequence[float], name: str) -> None:
+    """A stray access may fault on a GPU, and here it would go unnoticed."""
+    spans = [(b.pointer, b.end) for b in _blocks if any(b.pointer <= p <= b.end for p in pointers)]
+    if not all(any(start <= p <= end for start, end in spans) for p in pointers if p):
+        return  # some of the memory is not ours
+
+    def checked(method: str, mask_position: int) -> None:
+        unchecked = getattr(interpreter.interpreter_builder, method)
+
+        def access(*operands: Any) -> Any:
+            addresses, mask = np.broadcast_arrays(operands[0].data, operands[mask_position].data)
+            if (used := addresses[mask.astype(bool)]).size:
+                low, high = int(used.min()), int(used.max())
+                if not any(start <= low and high < end for start, end in spans):
+                    raise MemoryError(f"The kernel {name} reaches outside its arrays")
+            return unchecked(*operands)
+
+        patches.set_attr(interpreter.interpreter_builder, method, access)
+
+    checked("create_masked_load", 1)
+    checked("create_masked_store", 2)
 
 
 def _cell(value: float, code: str, kind: Any) -> Any:
@@ -114,7 +146,7 @@ _REPLACEMENTS = (("libdevice", LIBDEVICE), ("range", _loop))
 
 
 @contextlib.contextmanager
-def _interpreting() -> Iterator[None]:
+def _interpreting() -> Iterator[Any]:
     """Patch Triton's language so that calling a kernel's function runs one program."""
     patches = interpreter._patch_lang(SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
     try:
@@ -128,6 +160,6 @@ def _interpreting() -> Iterator[None]:
         speed_up_combining(patches)
         with np.errstate(all="ignore"), warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            yield
+            yield patches
     finally:
         patches.restore()

@@ -18,6 +18,7 @@ from refcomp.schedule.dependence import clashes
 from refcomp.schedule.expressions import Expressions
 from refcomp.schedule.fusion import most_trips, plan_fusion, whole
 from refcomp.schedule.loops import (
+    Apply,
     ArgFold,
     Argument,
     Buffer,
@@ -37,7 +38,17 @@ from refcomp.schedule.loops import (
 )
 from refcomp.schedule.program import Allocate, Assign, Place, Product, Stop
 from refcomp.schedule.target import Target
-from refcomp.shapes.affine import Affine, Shape, Size, Symbol, Variable, dot, is_backed, is_static
+from refcomp.shapes.affine import (
+    Affine,
+    Shape,
+    Size,
+    Symbol,
+    Variable,
+    bounds,
+    dot,
+    is_backed,
+    is_static,
+)
 from refcomp.shapes.guesses import largest_count, typical_count
 from refcomp.shapes.proofs import is_nonnegative
 
@@ -190,6 +201,18 @@ class Lowering:
             return self.shared.load(self.places[base], index, steps)
         return self._computed[value, index]
 
+    def _gathered(self, source: Value, positions: list[Expr], index: Index) -> Expr:
+        """No check covers an empty array of positions, so the load must stay inside its loops."""
+        exprs, rank = self.exprs, len(index) - len(source.shape) + len(positions)
+        if 0 in source.shape:
+            return exprs.const(source.dtype.type(0))
+        for axis in (a for i in index[:rank] for a in sorted(symbols(i), key=str)):
+            if bounds(axis.extent)[0] < 1 and not any(axis in each.free for each in positions):
+                operands = exprs.position(Affine.of(axis)), exprs.position(0)
+                zero = exprs.unique(Apply(ops.Ufunc(np.bitwise_and), operands, dtype=INT64))
+                positions = [exprs.apply(ops.Ufunc(np.add), each, zero) for each in positions]
+        return self._read(source, (*map(_as_index, positions, source.shape), *index[rank:]))
+
     def _element(self, node: Node, index: Index) -> Expr:
         exprs, op, dtype = self.exprs, node.op, node.result.dtype
         operands = [self._read(*read) for read in self.plan.reads(node, index)]
@@ -211,9 +234,7 @@ class Lowering:
             case ops.Pointwise():
                 result = exprs.apply(op, *operands)
             case ops.Gather():
-                source = node.operands[0]
-                trailing = index[len(index) - len(source.shape) + len(operands) :]
-                result = self._read(source, (*map(_as_index, operands, source.shape), *trailing))
+                result = self._gathered(node.operands[0], operands, index)
             case ops.Reduce(combine) if not axes:
                 # NumPy's sum starts from zero, which turns a sum of -0.0 into 0.0.
                 start = (

@@ -75,3 +75,15 @@ def test_a_block_that_has_lost_an_input_can_be_explained():
 
     x, y = np.ones(3), np.ones((3, 3), np.uint8).T  # no integer is NaN, so `y` is not needed
     assert "loop(" in rc.compile(program).explain(x, y).graphs["prepared"]
+
+
+@pytest.mark.parametrize(
+    "function, shape",
+    [
+        (lambda x: x[x[:, 0] > 5].sum(0), (0, 67)),
+        (lambda x: x[x > 5][np.zeros((x > 6).sum(), int)].cumsum(), 5),
+        (lambda x: x[np.full((x > 5).sum(), 1000)].cumsum(), 5),
+    ],
+)
+def test_a_gather_at_no_positions_reads_nothing(backend, function, shape):
+    assert_matches_numpy(function, backend, (np.ones(shape),), dynamic=False)
