@@ -132,7 +132,11 @@ def first_failure(fault, copy, cache):
     shutil.copy(ROOT / fault.file, copy / fault.file)
     if done.returncode > 1:
         sys.exit(f"The tests did not run:\n{done.stdout}{done.stderr}")
-    return re.findall(rf"(?m)^{TESTS}::(.*\])", done.stdout)[-1] if done.returncode else None
+    return (
+        re.findall(rf"(?m)^{TESTS}::(.*\])(?= FAILED| *$)", done.stdout)[-1]
+        if done.returncode
+        else None
+    )
 
 
 def _only(backend):

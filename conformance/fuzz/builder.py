@@ -101,6 +101,7 @@ class Builder:
         self.below, self.max_elements = below, max_elements
         self.variables: list[Value] = []
         self.arguments: list[Value] = []
+        self.has_written = False
         self._preamble = _PREAMBLE.format(self.choose(RESIZINGS))
         self._namespaces = [load(PRELUDE + self._preamble) | {"call": call} for call in CALLS]
         self._setup: list[str] = []
@@ -182,6 +183,7 @@ class Builder:
             for array, contents in zip(target.arrays, saved):
                 array[...] = contents
             raise
+        self.has_written = True
         target.accuracy.signed_zeros &= signed_zeros and _signed_zeros(operands)
         self._append(self._as_helper(block) if self.one_in(8) else block, otherwise="pass")
 

@@ -22,10 +22,13 @@ def fresh_argument(builder: Builder) -> None:
 
 
 def aliased_argument(builder: Builder) -> None:
-    """Pass an array again, whole or in part."""
+    """Pass an array again, whole or in part, and perhaps not in every call."""
     original = builder.choose([argument for argument in builder.arguments if argument.is_array])
     views = ["", "[::-1]", ".T", "[1:]", f"[{basic_index(builder, original.shape)}]"]
-    expression = f"{original}{builder.choose(views)}"
+    base = original.text
+    if not builder.has_written and builder.one_in(2):  # or the copy would hold the writes so far
+        base = f"({base}.copy('K') if call == {builder.choose([1, 2])} else {base})"
+    expression = f"{base}{builder.choose(views)}"
     # An element would be read before the program's writes, and here they have already happened.
     require(builder.evaluate(expression).is_array)
     builder.argument(expression, view_of=original)

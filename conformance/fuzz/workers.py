@@ -1,5 +1,6 @@
 """Judges programs of every kind in other processes, so that a crash or a hang is a finding too."""
 
+import faulthandler
 import multiprocessing
 import os
 import signal
@@ -105,6 +106,7 @@ class _Worker:
 
 def _work(pipe: Connection, settings: Settings, seed: str, cache: str) -> None:
     os.environ["REFCOMP_CACHE_DIR"] = cache
+    faulthandler.enable()
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent, which sums up
 
     def stream(kind: str) -> Iterator[tuple[Program, Finding]]:

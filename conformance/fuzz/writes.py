@@ -60,7 +60,9 @@ def ufunc_out(builder: Builder) -> None:
     require(is_float(target.dtype) or not any(is_float(operand.dtype) for operand in operands))
     name = builder.choose(["add", "multiply", "subtract", "maximum", "less"])
     options = f"out={target}"
-    if builder.one_in(3) and not any(target.overlaps(operand) for operand in operands):
+    # NumPy itself crashes on `np.less(-1, unsigned, where=...)`.
+    is_fatal = name == "less" and any(operand.text == "-1" for operand in operands)
+    if builder.one_in(3) and not is_fatal and not any(map(target.overlaps, operands)):
         options += f", where={new_array(builder, target.shape, np.dtype(bool))}"
     statement = f"np.{name}({operands[0]}, {operands[1]}, {options})"
     builder.write(statement, target, *operands, signed_zeros=name != "maximum")

@@ -1,12 +1,14 @@
 """Every backend against the table, and against a short seeded run of the fuzzer."""
 
+import functools
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
 from conformance.fuzz.campaign import fuzz
 from conformance.fuzz.control import campaign as control
-from conformance.judge import Outcome, emitter_engine
+from conformance.judge import Call, Outcome, emitter_engine, judge
 from conformance.ops import check
 from conformance.suite import ENTRIES, SECTIONS
 from conformance.table import TABLE
@@ -29,6 +31,21 @@ def test_op_matches_numpy(label, backend):
 def test_gradients_match_finite_differences_and_closed_forms(backend):
     verdicts = {op.label: check(op, emitter_engine(backend)) for op in TURNS[backend]}
     assert not {label: str(verdict) for label, verdict in verdicts.items() if not verdict.passed}
+
+
+@pytest.mark.parametrize("offsets", [(8, 1, 0), (0, 1, 8)])
+def test_arguments_may_overlap_in_some_calls_only(backend, offsets):
+    def step(x, y):
+        x += 1
+        return x * y
+
+    def arguments(offset):
+        memory = np.arange(16.0)
+        return memory[:8], memory[offset : offset + 8]
+
+    calls = [Call(functools.partial(arguments, offset)) for offset in offsets]
+    verdict = judge(step, calls, emitter_engine(backend))
+    assert verdict.passed, str(verdict)
 
 
 def test_fuzzed_programs_match_numpy(backend):

@@ -21,6 +21,8 @@ from conformance.source import load
 from conformance.table import TABLE
 from refcomp.capture.symbols import Symbols
 
+OUTSIDE = ("outside", "global_")  # the state that fuzzed programs read
+
 
 def rewriting(*substitutions, **replacements):
     """An engine that edits the function's source, and replaces some of NumPy's functions."""
@@ -31,7 +33,13 @@ def rewriting(*substitutions, **replacements):
             source = re.sub(pattern, replacement, source)
         namespace = load(source)
         namespace["np"] = types.SimpleNamespace(**vars(np) | replacements)
-        return namespace[function.__name__]
+
+        def rewritten(*arguments):
+            state = (name for name in function.__globals__ if name.startswith(OUTSIDE))
+            namespace.update({name: function.__globals__[name] for name in state})
+            return namespace[function.__name__](*arguments)
+
+        return rewritten
 
     return engine
 
