@@ -83,10 +83,15 @@ def test_powers_of_two_are_exact(declare, dtype):
     def function(x, n, whole):
         return np.ldexp(x[:, None], n), np.exp2(whole), np.log2(np.exp2(whole))
 
+    n = np.arange(-2200, 2200, dtype=np.int32)
     with np.errstate(all="ignore"):
         x = samples(dtype, 1)[0][::300]
-    n = np.arange(-2200, 2200, dtype=np.int32)
-    same(function, (x, n, n.astype(dtype)), backend=declare())
+        powers = np.ldexp(dtype.type(1), n)  # NumPy's own exp2 is not exact on every CPU
+        exponents = np.where(np.isin(powers, [0, np.inf]), np.log2(powers), n)
+        expected = np.ldexp(x[:, None], n), powers, exponents
+    found = rc.compile(function, backend=declare())(x, n, n.astype(dtype))
+    for ours, right in zip(found, expected, strict=True):
+        np.testing.assert_array_equal(ours, right)
 
 
 def test_euclid_is_given_enough_steps(declare):

@@ -154,7 +154,8 @@ def is_enough(size):
 subprocess.run = functools.partial(subprocess.run, restore_signals=False)
 next(filter(is_enough, itertools.chain([0], (300 * 2**k for k in itertools.count()))))
 subprocess.run = subprocess.run.func
-cut = next(size for size, cause in causes.items() if "only a part" in cause)
-print(is_enough(cut), len(cubins))
+# Some versions of ptxas then report success, and what they wrote must not come from a cache.
+cuts = [size for size, cause in causes.items() if "only a part" in cause]
+print(is_enough(cuts[0] if cuts else max(causes)), len(cubins))
 """
     assert run_python(LIMITED + script, TRITON_INTERPRET="0").endswith("False 1\n")
