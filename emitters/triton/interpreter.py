@@ -103,13 +103,13 @@ def _check_addresses(patches: Any, pointers: Sequence[float], name: str) -> None
     def checked(method: str, mask_position: int) -> None:
         unchecked = getattr(interpreter.interpreter_builder, method)
 
-        def access(*operands: Any) -> Any:
+        def access(*operands: Any, **settings: Any) -> Any:
             addresses, mask = np.broadcast_arrays(operands[0].data, operands[mask_position].data)
             if (used := addresses[mask.astype(bool)]).size:
                 low, high = int(used.min()), int(used.max())
                 if not any(start <= low and high < end for start, end in spans):
                     raise MemoryError(f"The kernel {name} reaches outside its arrays")
-            return unchecked(*operands)
+            return unchecked(*operands, **settings)
 
         patches.set_attr(interpreter.interpreter_builder, method, access)
 
