@@ -108,9 +108,23 @@ def _operands(node: ast.AST) -> list[ast.expr]:
             return [node.body, node.orelse]
         case ast.BoolOp():
             return node.values
-        case ast.BinOp(op=ast.Add() | ast.Sub(), left=left) if not isinstance(left, ast.Name):
-            return [left] if isinstance(left, ast.BinOp | ast.Call) else []
+        case ast.BinOp(op=ast.Add() | ast.Sub() | ast.Mult() | ast.Mod(), left=left, right=right):
+            is_number = re.fullmatch(r"[si]\d+", ast.unparse(right))
+            return [left if isinstance(left, ast.BinOp | ast.Call) else _copied(left)] + (
+                [right] if is_number else []
+            )
+        case ast.Subscript(slice=ast.Compare(), ctx=ast.Load()):
+            return [_copied(node.value)]
+        case ast.Call(func=ast.Attribute(attr="cumsum"), args=[array]):
+            return [_copied(array)]
+        case ast.Call(func=ast.Attribute(attr="sum" | "max"), args=[]):
+            return [ast.parse("T(1)", mode="eval").body]
     return []
+
+
+def _copied(value: ast.expr) -> ast.expr:
+    """Unlike `.copy()`, this takes Python's numbers too."""
+    return ast.UnaryOp(ast.UAdd(), value)
 
 
 def _with(node: ast.AST, name: str, value: object) -> ast.AST:
