@@ -39,6 +39,7 @@ def _inside(
         new={},
         batched=set(),
         exposed=set(),
+        shielded={},
     )
     given, inputs = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
     inner.receive(inputs, [outer.new[x] for x in given], [x in outer.batched for x in given])

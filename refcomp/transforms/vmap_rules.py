@@ -50,7 +50,8 @@ class Batch:
     integers: dict[Atom, Value] = field(default_factory=dict)  # the variables that differ
     new: dict[Value, Value] = field(default_factory=dict)
     batched: set[Value] = field(default_factory=set)
-    exposed: set[Value] = field(default_factory=set)  # from outside the mask, and not yet shielded
+    exposed: set[Value] = field(default_factory=set)  # from outside the mask
+    shielded: dict[Value, Value] = field(default_factory=dict)  # what arithmetic reads instead
 
     def receive(self, old: Values, new: Values, is_batched: Sequence[bool]) -> None:
         for value, given, flag in zip(old, new, is_batched, strict=True):
@@ -121,12 +122,12 @@ class Batch:
         self.exposed.update(graph.inputs)
         for node in graph.nodes:
             self.builder.location = node.location
-            if self.mask is not None and self.is_differentiated:
-                self.shield(node)
+            is_shielded = self.mask is not None and self.is_differentiated
+            safe = self.shield(node) if is_shielded else node
             if self.mask is not None and is_undoable(node):
-                self.masked_write(node)
+                self.masked_write(safe, node.operands[0])
             else:
-                self.add(node)
+                self.add(safe)
 
     def add(self, node: Node) -> None:
         is_hooked = isinstance(node.op, ops.Hook) and not self.batched.isdisjoint(node.operands)
@@ -145,24 +146,27 @@ class Batch:
             result = self.rule(node).broadcast_to((self.length, *node.result.shape)).value
             self.receive(node.results, [result], [True])
 
-    def shield(self, node: Node) -> None:
+    def shield(self, node: Node) -> Node:
         """An example that is masked out may compute NaN, and that must not reach a gradient.
 
-        A value is shielded where arithmetic first reads it, so a small part costs little.
+        A value is shielded only where arithmetic reads it. So a small part costs little, and an
+        array that passes through the block keeps the gradients of the examples that skip it.
         """
         op = node.op
         only_moves = isinstance(op, ops.View | ops.Gather | ops.Update | ops.Control)
         if only_moves or (isinstance(op, ops.Scatter) and op.combine in (None, np.add)):
             self.exposed.update(node.results)
-            return
+            return node
         for value in node.operands:
-            if value in self.exposed and is_float(value.dtype):
-                x = self.whole(value)
-                self.receive([value], [self.masked(x, x.emit(ops.StopGradient(), x)).value], [True])
-                self.exposed.remove(value)
+            if value in self.exposed and is_float(value.dtype) and value not in self.shielded:
+                x, twin = self.whole(value), Value(value.type, value.name)
+                self.receive([twin], [self.masked(x, x.emit(ops.StopGradient(), x)).value], [True])
+                self.shielded[value] = twin
+        self.exposed.update(node.results if isinstance(op, ops.Scatter) else ())
+        return replace(node, operands=tuple(self.shielded.get(x, x) for x in node.operands))
 
-    def masked_write(self, node: Node) -> None:
-        """A small write that leaves the other examples as they were."""
+    def masked_write(self, node: Node, unshielded: Value) -> None:
+        """A small write that leaves the other examples as they were in `unshielded`."""
         assert isinstance(op := node.op, ops.Update | ops.Scatter)
         (base, values, *indices), steps = node.operands, op.steps
 
@@ -173,7 +177,7 @@ class Batch:
                 self.add(read)
             return part
 
-        old = part_of(base)
+        old = part_of(unshielded)
         if isinstance(op, ops.Scatter) and op.combine:
             self.add(replace(node, results=(base := Value(base.type),)))
             op, values = replace(op, combine=None), part_of(base)
@@ -181,7 +185,8 @@ class Batch:
             self.term(values, len(old.shape)).broadcast_to(self.whole(old).shape), self.whole(old)
         )
         self.receive([chosen := Value(old.type)], [mixed.value], [True])
-        self.add(replace(node, op=op, operands=(base, chosen, *indices)))
+        target = base if unshielded is node.operands[0] else unshielded
+        self.add(replace(node, op=op, operands=(target, chosen, *indices)))
 
     def rule(self, node: Node) -> Term:
         op, operands, rank = node.op, node.operands, len(node.result.shape)

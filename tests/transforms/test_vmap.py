@@ -160,3 +160,21 @@ def test_masked_writes_cost_their_own_size(backend):
     np.testing.assert_allclose(result, sum(map(some_elements, x)))
     np.testing.assert_allclose(pullback(1.0)[0], wanted)
     assert pullback.saved_bytes < 40 * x.nbytes
+
+
+@pytest.mark.parametrize("combine", [None, np.add, np.maximum])
+def test_an_array_that_a_branch_writes_and_reads_keeps_the_other_examples_gradients(combine):
+    def one(x):
+        v, total = x * 2, np.float64(0)
+        if x[0] > 0:
+            if combine is None:
+                v[1] = x[2]
+            else:
+                combine.at(v, np.array([1]), x[2:3])
+            total = np.sin(v).sum()
+        return (v * v).sum() + total
+
+    xs = np.array([[1.0, 0.2, 3.0, 0.5], [-1.0, 0.7, 2.0, 0.3]])
+    expected = np.stack([rc.grad(one)(x) for x in xs])
+    assert_close(expected[1], 8 * xs[1])
+    assert_close(rc.grad(lambda xs: rc.vmap(one)(xs).sum())(xs), expected)
