@@ -25,12 +25,27 @@ class Options:
 
     allow_tf32: bool = False
     cuda_graphs: bool | None = None  # None: where they pay
+    freeze: bool = False  # host arrays that the function closes over are constants in the graph
 
 
 @dataclass(frozen=True)
 class KernelText:
     name: str
     source: str
+
+
+@dataclass(frozen=True)
+class Expected:
+    """An aligned `np.ndarray` of this dtype, and of this layout unless a part of that is None."""
+
+    dtype: Any
+    is_writeable: bool  # False: it need not be
+    shape: tuple[int, ...] | None
+    strides: tuple[int, ...] | None
+
+
+# Makes a function of so many objects, which tells whether each is as expected.
+ArrayTest = Callable[[Sequence[Expected]], Callable[..., bool]]
 
 
 @dataclass(frozen=True)
@@ -43,6 +58,7 @@ class Executable:
 
     run: Callable[..., Sequence[Any]]
     was_cached: bool = False
+    array_test: ArrayTest | None = None  # for guards, if the emitter has a faster one than Python
 
 
 @dataclass(frozen=True)

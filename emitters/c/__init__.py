@@ -9,6 +9,7 @@ from emitters.c.host import write_host
 from emitters.c.kernels import KernelWriter
 from emitters.c.launches import has_no_loop
 from emitters.c.loader import load
+from emitters.c.products import with_packed_constants
 from emitters.c.spelling import Needs
 from emitters.c.target import CPU
 from refcomp.emitter import KernelText, Module, Options
@@ -23,7 +24,7 @@ TARGET = CPU
 
 def emit(graph: Graph, options: Options) -> Module:
     prepared = prepare(graph, CPU)
-    program = schedule(prepared, CPU)
+    program = with_packed_constants(schedule(prepared, CPU))
     needs = Needs()
     inlines = any(map(blocks_of, program.steps))
     called = [kernel for kernel in program.kernels if not (inlines and has_no_loop(kernel))]

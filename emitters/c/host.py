@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from emitters.c import interface
+from emitters.c import interface, products
 from emitters.c.kernels import WrittenKernel
 from emitters.c.launches import THRESHOLDS
 from emitters.c.sizes import as_checked_c
@@ -37,7 +37,9 @@ class _HostWriter(StepWriter):
         code.line("")
         if self._is_long_list_of_calls():
             code.line("RC_UNOPTIMISED")
-        with code.block(f"int {interface.ENTRY}(const struct rc_arguments *given)"):
+        with code.block(
+            f"int {interface.ENTRY}(const struct rc_values *given, const struct rc_arrays *arrays)"
+        ):
             code.line("const rc_runtime *runtime = given->runtime;")
             self._unpack()
             is_allocated = bounds(program.scratch_bytes)[1] > _STACK_BYTES
@@ -58,26 +60,29 @@ class _HostWriter(StepWriter):
         )
 
     def _arguments(self) -> None:
-        code, inputs = self.code, {place.buffer for place in self.program.inputs}
-        with code.block("struct rc_arguments", closing="};"):
+        code, program = self.code, self.program
+        with code.block("struct rc_values", closing="};"):
+            code.line("void *entry;")
             code.line("const rc_runtime *runtime;")
-            code.line("void *detail;")
-            if interface.calls_back(self.program):
+            for dtype in products.operand_dtypes(program):
+                code.line(f"rc_multiply {products.name(dtype)};")
+            if interface.calls_back(program):
                 code.line("rc_callback callback;")
                 code.line("void *caller;")
-            for buffer in interface.passed_buffers(self.program):
-                is_value = buffer.role is Role.SCALAR and buffer in inputs
-                kind = f"{stored_type(buffer.dtype)} " if is_value else "void *"
-                code.line(f"{kind}{self.names[buffer]};")
+            for buffer in interface.passed_values(program):
+                code.line(f"{stored_type(buffer.dtype)} {self.names[buffer]};")
+        with code.block("struct rc_arrays", closing="};"):
+            for name in ["detail", *(self.names[b] for b in interface.passed_arrays(program))]:
+                code.line(f"void *{name};")
 
     def _unpack(self) -> None:
-        inputs = {place.buffer for place in self.program.inputs}
-        for buffer in interface.passed_buffers(self.program):
+        for buffer in interface.passed_values(self.program):
+            name = self.names[buffer]
+            self.code.line(f"{stored_type(buffer.dtype)} {name} = given->{name};")
+        for buffer in interface.passed_arrays(self.program):
             name, element = self.names[buffer], stored_type(buffer.dtype)
             if buffer.role is not Role.SCALAR:
-                self.code.line(f"{element} *{name} = {array_data(f'given->{name}')};")
-            elif buffer in inputs:
-                self.code.line(f"{element} {name} = given->{name};")
+                self.code.line(f"{element} *{name} = {array_data(f'arrays->{name}')};")
 
     def _scratch(self, is_allocated: bool) -> None:
         code, program = self.code, self.program
@@ -114,7 +119,7 @@ class _HostWriter(StepWriter):
                 self.launch(each.copy)
         for buffer in (place.buffer for place in self.program.outputs):
             if buffer.role is Role.SCALAR:
-                data = array_data(f"given->{names[buffer]}")
+                data = array_data(f"arrays->{names[buffer]}")
                 code.line(f"*({stored_type(buffer.dtype)} *){data} = {names[buffer]};")
         for buffer in self.program.growing:
             code.line(f"runtime->release({names[buffer]});")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from refcomp.ir.graph import sizes_in
-from refcomp.schedule.loops import Buffer
+from refcomp.schedule.loops import Buffer, Role
 from refcomp.schedule.program import Place, Program, Repeat, Stop, all_steps
 from refcomp.shapes.affine import Variable, variables
 
@@ -13,10 +13,16 @@ ENTRY = "rc_run"
 OUT_OF_MEMORY, PYTHON_RAISED = -1, -2
 
 
-def passed_buffers(program: Program) -> list[Buffer]:
-    """What the packed arguments hold, after the runtime, the details and any callback."""
+def passed_values(program: Program) -> list[Buffer]:
+    """What is packed after the entry point, the runtime, the products and any callback."""
+    return [place.buffer for place in program.inputs if place.buffer.role is Role.SCALAR]
+
+
+def passed_arrays(program: Program) -> list[Buffer]:
+    """What is passed as objects, after the details."""
+    inputs = (place.buffer for place in program.inputs if place.buffer.role is not Role.SCALAR)
     outputs = (place.buffer for place in program.outputs if not place.buffer.grows)
-    return [*(place.buffer for place in program.inputs), *outputs, *program.constants]
+    return [*inputs, *outputs, *program.constants]
 
 
 def stops(program: Program) -> list[Stop]:

@@ -36,7 +36,8 @@ class KernelWriter(LoopWriter):
     def write(self) -> WrittenKernel:
         kernel, code = self.kernel, self.code
         stored = {item.buffer for item in statements(kernel.body) if isinstance(item, Store)}
-        with code.block(f"RC_KERNEL {kernel.name}(const void *context, i64 begin, i64 end)"):
+        span = "i64 begin, i64 end" + ", i64 first, i64 last" * kernel.is_epilogue
+        with code.block(f"RC_KERNEL {kernel.name}(const void *context, {span})"):
             code.line("void *const *arguments = context;")
             for k, (buffer, name) in enumerate(self.buffers.items()):
                 element = stored_type(buffer.dtype)
@@ -56,12 +57,17 @@ class KernelWriter(LoopWriter):
         """Loop over the items, and say how many there are.
 
         An item is a stretch of one axis, the vectorised or else the last, at one point of the rest.
+        In an epilogue it is a row, and the product says which stretch.
         """
         grid, lanes, code = self.kernel.grid, self.choice.grid, self.code
         looped, step = (lanes.axis, lanes.count) if lanes else (grid[-1], 1)
-        length = _stretch(step, self.choice.cost / trips(grid))
+        length, is_epilogue = (
+            _stretch(step, self.choice.cost / trips(grid)),
+            self.kernel.is_epilogue,
+        )
         counts = [extent_of(axis) for axis in grid]
-        counts[grid.index(looped)] = stretches = (extent_of(looped) + length - 1) // length
+        stretches = 1 if is_epilogue else (extent_of(looped) + length - 1) // length
+        counts[grid.index(looped)] = stretches
         with code.block("for (i64 item = begin; item < end; item++)"):
             for k, axis in enumerate(grid):
                 inner, digit = product(counts[k + 1 :]), "item"
@@ -72,7 +78,7 @@ class KernelWriter(LoopWriter):
                 elif stretches != 1:
                     code.line(f"const i64 first = {digit} * {length}, last = first + {length};")
             self._hoist(looped)
-            is_cut, full = stretches != 1, self._full(looped, step)
+            is_cut, full = is_epilogue or stretches != 1, self._full(looped, step)
             if full != "0":
                 bounds = ("first", f"RC_MIN(last, {full})") if is_cut else ("0", full)
                 with self._turns(looped, lanes, *bounds):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 
-from emitters.c import interface
+from emitters.c import products
 from emitters.c.code import Code
 from emitters.c.kernels import WrittenKernel
 from emitters.c.sizes import as_c, grouped
@@ -20,7 +20,8 @@ from refcomp.shapes.affine import Affine, Atom, Size, bounds, product, substitut
 _PARALLEL_COST, _CHUNK_COST = 200_000, 30_000
 THRESHOLDS = f"enum {{ RC_PARALLEL_COST = {_PARALLEL_COST}, RC_CHUNK_COST = {_CHUNK_COST} }};"
 
-_RESERVED = "given runtime detail callback caller scratch status done arguments fuel deadline"
+_RESERVED = """given arrays runtime entry detail callback caller scratch status done arguments fuel
+    deadline"""
 
 
 def has_no_loop(kernel: Kernel) -> bool:
@@ -34,8 +35,9 @@ class LaunchWriter:
         self.program, self.kernels, self.needs, self.code = program, kernels, needs, Code()
         self.namer = CNamer(*_RESERVED.split(), *(kernel.name for kernel in kernels))
         buffers = [
-            *interface.passed_buffers(program),
+            *(place.buffer for place in program.inputs),
             *(place.buffer for place in program.outputs),
+            *program.constants,
             *program.temporaries,
             *program.registers,
             *program.growing,
@@ -119,13 +121,16 @@ class LaunchWriter:
 
         def matrix(place: Place) -> str:
             data = self._pointer(place.buffer, place.layout.offset)
-            return f"(rc_matrix){{{data}, {listed(*place.layout.strides[-2:])}}}"
+            return f"{{{data}, {listed(*place.layout.strides[-2:])}}}"
 
         a, b, c = step.a.layout, step.b.layout, step.c.layout
         (*batch, m, n), k = c.shape, a.shape[-1]
-        rows = [size for row in zip(batch, a.strides, b.strides, c.strides) for size in row]
-        table = f"(const i64[]){{{listed(*rows)}}}" if rows else "0"
-        sizes = listed(step.c.buffer.dtype.itemsize, m, n, k)
-        result = f"{self._pointer(step.c.buffer, c.offset)}, {listed(c.strides[-2])}"
-        arguments = [sizes, matrix(step.a), matrix(step.b), result, str(len(batch)), table]
-        self.code.line(f"runtime->matmul({', '.join(arguments)});")
+        fields = [listed(m, n, k), *map(matrix, (step.a, step.b, step.c))]
+        if rows := [size for row in zip(batch, a.strides, b.strides, c.strides) for size in row]:
+            fields += [str(len(batch)), f"(const i64[]){{{listed(*rows)}}}"]
+        fields += [".is_b_packed = 1"] * products.is_packed(step.b)
+        if later := step.epilogue:
+            arguments = ", ".join(self._pointer(*argument) for argument in later.arguments)
+            fields += [f".epilogue = {later.kernel.name}", f"(const void *[]){{{arguments}}}"]
+        function = f"given->{products.name(step.a.buffer.dtype)}"
+        self.code.line(f"RC_MULTIPLY({function}, {', '.join(fields)});")

@@ -4,21 +4,20 @@ from __future__ import annotations
 
 import functools
 import struct
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
-from emitters.c import callback, interface, runtime, toolchain
+from emitters.c import callback, interface, products, runtime, toolchain
+from emitters.c.cores import at_once
 from refcomp.emitter import Executable
 from refcomp.ir.types import Array, is_half
-from refcomp.runtime.arrays import host_allocator
-from refcomp.schedule.loops import Buffer, Role
-from refcomp.schedule.program import Place, Product, Program, all_steps
-from refcomp.shapes.affine import Atom, Shape, as_python
+from refcomp.schedule.loops import Buffer
+from refcomp.schedule.program import Place, Program
+from refcomp.shapes.affine import Atom, Shape, as_python, bounds
 
-# Written out for each program, because loops over the arguments would double a call's cost. Arrays
-# are passed by their id: C reads the data pointer from the object, which the caller keeps alive.
+# Written out for each program, because loops over the arguments would double a call's cost.
 _RUN = """
 def run({inputs}):
     {early_outputs} = {allocations}
@@ -27,35 +26,43 @@ def run({inputs}):
     return {outputs}
 """
 _CALL = """\
-    if status := call(pack({arguments})):
+    if status := call({arguments}):
         raise failure(status, detail)
 """
 _CALL_THAT_ALLOCATES = """\
     caller = Caller(allocators, detail)
     try:
         callers[id(caller)] = caller
-        if status := call(pack({arguments})):
+        if status := call({arguments}):
             raise failure(status, detail)
     finally:
         callers.pop(id(caller), None)
 """
 
 
+# A smaller result gains nothing from the pool, as malloc finds its pages still mapped.
+_POOLED_BYTES = 64 << 10
+_ALIGNMENT = 64
+
+
 def load(program: Program, source: str) -> Executable:
-    library = toolchain.build(source)
-    buffers, late = interface.passed_buffers(program), interface.late_outputs(program)
-    inputs = [place.buffer for place in program.inputs]
-    names = {buffer: f"v{k}" for k, buffer in enumerate(buffers)}
+    jobs: list[Callable[[], Any]] = [functools.partial(toolchain.build, source), runtime.address]
+    jobs += [functools.partial(products.address, each) for each in products.operand_dtypes(program)]
+    library, *addresses = at_once(jobs)
+    entry = toolchain.load(library, interface.ENTRY)
+    values, arrays = interface.passed_values(program), interface.passed_arrays(program)
+    inputs, late = [place.buffer for place in program.inputs], interface.late_outputs(program)
+    names = {buffer: f"v{k}" for k, buffer in enumerate([*values, *arrays])}
     names |= {place.buffer: f"caller.arrays[{k}]" for k, place in late.items()}
-    needs_blas = any(isinstance(step, Product) for step in all_steps(program.steps))
-    fields = [("P", str(runtime.address(needs_blas))), ("P", "id(detail)")]
+    fields = [("P", str(address)) for address in (toolchain.address(entry), *addresses)]
     if interface.calls_back(program):
         fields += [("P", str(callback.address())), ("P", "id(caller)" if late else "0")]
-    fields += [_field(b, names[b], b.role is Role.SCALAR and b in inputs) for b in buffers]
+    fields += [_field(buffer, names[buffer]) for buffer in values]
 
-    namespace: dict[str, Any] = {names[b]: array.copy() for b, array in program.constants.items()}
+    namespace: dict[str, Any] = {names[b]: _aligned(x) for b, x in program.constants.items()}
     namespace.update(
-        call=toolchain.load(library, interface.ENTRY),
+        entry=entry,  # which keeps the library loaded
+        call=runtime.caller(),
         pack=struct.Struct("".join(code for code, _ in fields)).pack,
         failure=functools.partial(_failure, program),
         zeros=np.zeros,
@@ -63,6 +70,9 @@ def load(program: Program, source: str) -> Executable:
         callers=callback.callers,
         allocators={k: _late_allocator(place) for k, place in late.items()},
     )
+    packed = f"pack({', '.join(text for _, text in fields)})"
+    if not (values or late):
+        namespace["packed"], packed = eval(packed, namespace), "packed"
     early = [place for place in program.outputs if not place.buffer.grows]
     sizes: dict[Atom, str] = {b.variable: names[b] for b in inputs if b.variable}
     slots = _detail_slots(program)
@@ -72,41 +82,49 @@ def load(program: Program, source: str) -> Executable:
         allocations=_tuple([_allocation(place, sizes, namespace) for place in early]),
         new_detail=f"zeros({slots}, 'i8')" if slots else "None",
         call=(_CALL_THAT_ALLOCATES if late else _CALL).format(
-            arguments=", ".join(text for _, text in fields)
+            arguments=", ".join([packed, "detail", *(names[buffer] for buffer in arrays)])
         ),
         outputs=_tuple([names[place.buffer] for place in program.outputs]),
     )
     exec(compile(text, "<refcomp>", "exec"), namespace)
-    return Executable(namespace["run"], library.was_cached)
+    return Executable(namespace["run"], library.was_cached, runtime.array_test)
 
 
 def _tuple(items: list[str]) -> str:
     return f"({''.join(f'{item}, ' for item in items)})"
 
 
-def _field(buffer: Buffer, name: str, is_by_value: bool) -> tuple[str, str]:
+def _field(buffer: Buffer, name: str) -> tuple[str, str]:
     """Its format for `struct`, and the Python for its value."""
-    if not is_by_value:
-        return "P", f"id({name})"
     return ("H", f"{name}.view('u2')") if is_half(buffer.dtype) else (buffer.dtype.char, name)
+
+
+def _aligned(constant: Array) -> Array:
+    room = np.empty(constant.nbytes + _ALIGNMENT, np.uint8)
+    start = -room.ctypes.data % _ALIGNMENT
+    copy = room[start : start + constant.nbytes].view(constant.dtype)
+    copy[:] = constant.reshape(-1)
+    return copy
 
 
 def _allocation(place: Place, sizes: Mapping[Atom, str], namespace: dict[str, Any]) -> str:
     """Python that gives a new array for an output. What that calls is put in `namespace`."""
     layout, dtype, new = place.layout, place.buffer.dtype, f"new{len(namespace)}"
-    if layout.is_static:
-        namespace[new] = host_allocator(dtype, layout)
-        return f"{new}()"
 
     def spelled(shape: Shape, template: str = "{}") -> str:
         return _tuple([template.format(as_python(size, sizes.__getitem__)) for size in shape])
 
     namespace[new], namespace[f"{new}_dtype"] = np.empty if layout.is_dense() else np.ndarray, dtype
     # Memory is allocated as soon as its size is known, which can be before the check on that size.
-    shape = spelled(layout.shape, "max({}, 0)" if place.buffer.grows else "{}")
-    if layout.is_dense():
-        return f"{new}({shape}, {new}_dtype)"
-    return f"{new}({shape}, {new}_dtype, strides={spelled(layout.byte_strides(dtype.itemsize))})"
+    arguments = (
+        f"{spelled(layout.shape, 'max({}, 0)' if place.buffer.grows else '{}')}, {new}_dtype"
+    )
+    if not layout.is_dense():
+        arguments += f", strides={spelled(layout.byte_strides(dtype.itemsize))}"
+    if bounds(layout.size)[1] * dtype.itemsize < _POOLED_BYTES:
+        return f"{new}({arguments})"
+    namespace["pooled"] = runtime.pooled().copy  # a context serves one thread at a time
+    return f"pooled().run({new}, {arguments})"
 
 
 def _late_allocator(place: Place) -> Any:
@@ -129,6 +147,7 @@ def _failure(program: Program, status: int, details: Array) -> BaseException:
         return callback.take_error()
     if status == interface.OUT_OF_MEMORY:
         is_known = isinstance(program.scratch_bytes, int) and not program.growing
+        is_known = is_known and not products.operand_dtypes(program)  # which take some too
         amount = f"{program.scratch_bytes:,} bytes of" if is_known else "memory for"
         return MemoryError(f"Unable to allocate {amount} temporaries")
     stop = interface.stops(program)[status - 1]

@@ -1,28 +1,30 @@
-"""Builds and loads native/: the thread pool, scratch memory, matrix products and signals."""
+"""Builds and loads native/: the thread pool, scratch memory, signals and the way in from Python."""
 
 from __future__ import annotations
 
+import contextvars
+import ctypes
 import functools
-import importlib.util
 import os
 import struct
 import threading
 from array import array
-from pathlib import Path
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from emitters.c import toolchain
-from refcomp.errors import RefcompError
-from refcomp.runtime import cache
-
-_NATIVE = Path(__file__).with_name("native")
+from emitters.c.cores import thread_count
+from refcomp.emitter import Expected
 
 # Built as one unit, in which each file uses those before it.
-_SOURCES = ("pool.c", "scratch.c", "blas.c", "matmul.c", "signals.c", "exports.c")
+_SOURCES = ("pool.c", "scratch.c", "signals.c", "python.c", "exports.c")
+# Every first call on a machine waits for this build, and little of its time is spent in this code.
+_FLAGS = ("-O1", "-pthread")
 
-# More than any machine has. A larger request is a slip, and would exhaust the process.
-_MOST_THREADS = 4096
-
-_MESSAGE_BYTES = 1024
+_ALIGNED, _WRITEABLE = 0x100, 0x400  # among an array's flags
+_SET_HANDLER = 304  # the place of PyDataMem_SetHandler in NumPy's table of functions
 
 _lock = threading.RLock()
 
@@ -36,62 +38,82 @@ def _unlock_in_child() -> None:
 os.register_at_fork(after_in_child=_unlock_in_child)
 
 
-def address(needs_blas: bool) -> int:
-    """The address of this process's `rc_runtime`. Its `matmul` works once BLAS was asked for."""
+class Native(NamedTuple):
+    """Addresses in the library."""
+
+    runtime: int
+    fits: int
+    call: int
+    handler: int
+    handler_name: int
+
+
+def _native() -> Native:
     with _lock:
-        entry, runtime = _start()
-        if needs_blas:
-            _open_blas(entry)
-        return runtime
-
-
-def thread_count() -> int:
-    """How many threads share a parallel loop, the caller included."""
-    if not (setting := os.environ.get("REFCOMP_NUM_THREADS", "").strip()):
-        if hasattr(os, "sched_getaffinity"):
-            return len(os.sched_getaffinity(0))
-        return os.cpu_count() or 1
-    if not (setting.isdecimal() and 1 <= int(setting) <= _MOST_THREADS):
-        raise RefcompError(
-            f"REFCOMP_NUM_THREADS is {setting!r}, which is not a number of threads.",
-            f"Set it to a whole number from 1 to {_MOST_THREADS}, or unset it to use every CPU.",
-        )
-    return int(setting)
+        return _start()
 
 
 @functools.cache
-def _start() -> tuple[cache.Entry, int]:
+def _start() -> Native:
     threads = thread_count()
-    files = (f'#line 1 "{name}"\n{(_NATIVE / name).read_text()}' for name in _SOURCES)
-    entry = toolchain.build("#define _GNU_SOURCE\n" + "".join(files), ("-pthread", "-ldl"))
+    entry = toolchain.build("#define _GNU_SOURCE\n" + toolchain.native_source(_SOURCES), _FLAGS)
     # Workers and daemon threads run the library's code even while the interpreter shuts down.
     start = toolchain.load(entry, "rc_start", for_good=True)
-    runtime = array("Q", [0])
-    start(struct.pack("qPP", threads, threading.main_thread().ident, runtime.buffer_info()[0]))
-    return entry, runtime[0]
+    found = array("Q", [0] * len(Native._fields))
+    main = threading.main_thread().ident
+    start(struct.pack("qqPP", threads, object.__basicsize__, main, found.buffer_info()[0]))
+    return Native(*found)
+
+
+def address() -> int:
+    """The address of this process's `rc_runtime`."""
+    return _native().runtime
 
 
 @functools.cache
-def _open_blas(entry: cache.Entry) -> None:
-    path = array("B", os.fsencode(_find_blas()) + b"\0")
-    message = array("B", bytes(_MESSAGE_BYTES))
-    arguments = struct.pack("PPN", path.buffer_info()[0], *message.buffer_info())
-    if toolchain.load(entry, "rc_open_blas")(arguments):
-        reason = os.fsdecode(message.tobytes().rstrip(b"\0"))
-        raise RefcompError(
-            f"OpenBLAS could not be loaded: {reason}",
-            "Run: pip install --force-reinstall scipy-openblas32",
-        )
+def _python_function(name: str, result: Any, *parameters: Any) -> Any:
+    return ctypes.PYFUNCTYPE(result, *parameters)((name, ctypes.pythonapi))
 
 
-def _find_blas() -> Path:
-    # Importing the package would load the library with its threads, and make its symbols global.
-    package = importlib.util.find_spec("scipy_openblas32")
-    for folder in (package and package.submodule_search_locations) or ():
-        for path in sorted(Path(folder, "lib").glob("libscipy_openblas*")):
-            if path.suffix in (".so", ".dylib"):
-                return path
-    raise RefcompError(
-        "Matrix products need scipy-openblas32, which is not installed.",
-        "Run: pip install scipy-openblas32",
+def _builtin(method: int, bound_to: object) -> Any:
+    word, anything = ctypes.c_void_p, ctypes.py_object
+    return _python_function("PyCFunction_NewEx", anything, word, anything, word)(
+        method, bound_to, None
     )
+
+
+def caller() -> Callable[..., int]:
+    """`call(packed, *arrays)`, where `packed` starts with an entry point. It releases the GIL."""
+    call: Callable[..., int] = _builtin(_native().call, None)
+    return call
+
+
+def array_test(expected: Sequence[Expected]) -> Callable[..., bool]:
+    words: list[int] = []
+    for each in expected:
+        flags = _ALIGNED | _WRITEABLE * each.is_writeable
+        words += [id(np.ndarray), id(each.dtype), flags]
+        if each.shape is None or each.strides is None:
+            words.append(-1)
+        else:
+            words += [len(each.shape), *(n for pair in zip(each.shape, each.strides) for n in pair)]
+    # The second part keeps the dtypes alive.
+    held = struct.pack(f"{len(words)}n", *words), tuple(expected)
+    test: Callable[..., bool] = _builtin(_native().fits, held)
+    return test
+
+
+@functools.cache
+def pooled() -> contextvars.Context:
+    """In a copy of this context, NumPy takes new arrays from the memory that scratch.c keeps."""
+    word, anything, native = ctypes.c_void_p, ctypes.py_object, _native()
+    capsule = _python_function("PyCapsule_New", anything, word, word, word)(
+        native.handler, native.handler_name, None
+    )
+    table = _python_function("PyCapsule_GetPointer", ctypes.POINTER(word), anything, word)(
+        np._core.multiarray._ARRAY_API,  # type: ignore[attr-defined]
+        None,
+    )
+    context = contextvars.Context()
+    context.run(ctypes.PYFUNCTYPE(anything, anything)(table[_SET_HANDLER]), capsule)
+    return context

@@ -65,7 +65,7 @@ class StepWriter(LaunchWriter):
         )
 
     def _report(self, slot: int, element: str, value: str) -> None:
-        place = f"(i64 *){array_data('given->detail')} + {slot}"
+        place = f"(i64 *){array_data('arrays->detail')} + {slot}"
         self.code.line(f"*({element} *)({place}) = {value};")
 
     def _stop(self, step: Stop) -> None:

@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 from refcomp.ir.layout import Layout
-from refcomp.ir.types import FLOAT32, FLOAT64, DType
+from refcomp.ir.types import DType, is_float
 from refcomp.schedule.target import Target
 from refcomp.shapes.proofs import is_nonnegative
 
-_SMALL_PRODUCT = 1024  # multiply-adds; below this, a call to BLAS costs more than the work
+_SMALL_PRODUCT = 1024  # multiply-adds; below this, a call costs more than the work
 
 
-def is_blas_product(dtype: DType, m: int, n: int, k: int) -> bool:
-    """Dot products, and products over a few coordinates, are better fused with their neighbours."""
-    is_thin = m == n == 1 or max(k, min(m, n)) <= 4
-    return dtype in (FLOAT32, FLOAT64) and m * n * k >= _SMALL_PRODUCT and not is_thin
+def is_tiled_product(dtype: DType, m: int, n: int, k: int) -> bool:
+    """One with a vector, or over a few coordinates, is better fused with its neighbours."""
+    is_thin = min(m, n) == 1 or max(k, min(m, n)) <= 4
+    return is_float(dtype) and m * n * k >= _SMALL_PRODUCT and not is_thin
 
 
-def is_blas_matrix(layout: Layout) -> bool:
+def has_dense_lines(layout: Layout) -> bool:
     (rows, columns), (down, across) = layout.shape[-2:], layout.strides[-2:]
     by_rows = (across == 1 or columns == 1) and (is_nonnegative(down - columns) or rows == 1)
     by_columns = (down == 1 or rows == 1) and (is_nonnegative(across - rows) or columns == 1)
@@ -29,9 +29,11 @@ CPU = Target(
     row_piece=8192,
     column_piece=16,  # each row of a piece is a stream for the prefetcher
     unrolled_length=16,
-    is_library_product=is_blas_product,
-    is_product_operand=is_blas_matrix,
+    is_library_product=is_tiled_product,
+    is_product_operand=has_dense_lines,
     product_converts=False,
     is_atomic=lambda combine, dtype: False,
     host_loads=True,
+    has_epilogues=True,
+    product_widens=True,
 )

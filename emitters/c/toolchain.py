@@ -14,7 +14,7 @@ import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, cast
@@ -22,7 +22,7 @@ from typing import Any, cast
 from refcomp.errors import RefcompError
 from refcomp.runtime import cache
 
-INCLUDE = Path(__file__).with_name("include")
+INCLUDE, _NATIVE = (Path(__file__).with_name(name) for name in ("include", "native"))
 
 _FLAGS = (
     *("-std=gnu11", "-O2", "-pipe", "-fPIC", "-shared"),
@@ -164,6 +164,10 @@ def _vector_bytes(compiler: _Compiler) -> int:
     return int(cache.fetch(f"{compiler.identity}.width", ask).content)
 
 
+def native_source(names: Iterable[str]) -> str:
+    return "".join(f'#line 1 "{name}"\n{(_NATIVE / name).read_text()}' for name in names)
+
+
 def build(source: str, linking: Sequence[str] = _MODULE_LINKING) -> cache.Entry:
     """The shared library that `source` builds into. A cache hit starts no process."""
     compiler = _compiler()
@@ -219,3 +223,9 @@ def load(entry: cache.Entry, name: str, for_good: bool = False) -> Callable[[byt
     # The finaliser does nothing but hold the library, which unloads with its last function.
     function = cffi.gcp(library.load_function(signature, name), lambda _: library)
     return cast(Callable[[bytes], int], function)
+
+
+def address(function: Any) -> int:
+    """Of a function from `load`, which must be kept for as long as this is used."""
+    cffi = backend()
+    return int(cffi.cast(cffi.new_primitive_type("uintptr_t"), function))

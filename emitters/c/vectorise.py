@@ -63,7 +63,7 @@ def choose(kernel: Kernel, vector_bytes: int) -> Choice:
     points = trips(kernel.grid)
     best = _without_lanes(kernel.body, vector_bytes)
     best.cost *= points
-    for axis in reversed(kernel.grid):
+    for axis in kernel.grid[-1:] if kernel.is_epilogue else reversed(kernel.grid):
         lanes = _lanes(axis, kernel.body, (), vector_bytes)
         cost = points // typical(axis.extent) * _turns(lanes) * _cost(kernel.body, lanes)
         if cost < best.cost:

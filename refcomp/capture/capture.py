@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextvars
 import functools
 import inspect
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -17,11 +17,12 @@ from refcomp.capture.pullbacks import Pullback
 from refcomp.capture.results import Results
 from refcomp.capture.sources import ARGS, KWARGS, Guard, Source, listed
 from refcomp.capture.strategy import History, Retrace, Strategy
+from refcomp.capture.symbols import is_in_arguments
 from refcomp.capture.tracer import Tracer, too_deep
 from refcomp.errors import Location, RefcompError, UnsupportedError
 from refcomp.ir.graph import Graph, Value, sizes_in
 from refcomp.ir.layout import Layout
-from refcomp.ir.types import INT64, Kind, Type
+from refcomp.ir.types import INT64, Array, Kind, Type
 from refcomp.numpy_api.recorder import TooLong, Unreachable
 from refcomp.passes.functionalize import SharedMemory
 from refcomp.shapes.affine import variables
@@ -41,6 +42,7 @@ class Capture:
     seen: dict[str, int]  # the sizes and ints that it read, for the history
     notes: tuple[str, ...]  # why sizes were specialised or loops unrolled, if they had to be
     partitions: tuple[str, ...]  # for each gradient, what is saved and what is computed again
+    frozen: dict[Value, Array] = field(default_factory=dict)  # inputs that are to be constants
 
 
 def call_first(function: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -194,6 +196,7 @@ def _finish(tracer: Tracer, location: Location, returned: Any) -> Capture:
     sources = {given.value: given.source for given in inputs}
     arrays = [given for given in inputs if given.value.type.kind is Kind.ARRAY]
     shared = _shared_memory(tracer, arrays, sources)
+    frozen = _frozen(tracer, arrays, shared) if tracer.strategy.freezes else {}
     for loop, reason in tracer.strategy.unrolled.items():
         tracer.strategy.give_up(
             f"The loop at line {getattr(loop, 'lineno', 0)} is unrolled", reason
@@ -207,7 +210,22 @@ def _finish(tracer: Tracer, location: Location, returned: Any) -> Capture:
         outside.symbols.seen,
         tuple(tracer.strategy.notes),
         tuple(tracer.partitions),
+        frozen,
     )
+
+
+def _frozen(
+    tracer: Tracer, arrays: list[Input], shared: tuple[SharedMemory, ...]
+) -> dict[Value, Array]:
+    """The host arrays from outside the arguments that the call leaves as they are."""
+    changing = {*tracer.recorder.written, *(x for group in shared for x, _ in group.members)}
+    found = {}
+    for given in arrays:
+        is_fixed = given.value not in changing and given.layout.is_static
+        if is_fixed and isinstance(given.example, np.ndarray) and not is_in_arguments(given.source):
+            found[given.value], name = given.example, f"{given.source} is the array that was frozen"
+            tracer.outside.guard("{} is {}", given.source, given.example, name=name)
+    return found
 
 
 def _shared_memory(

@@ -36,6 +36,7 @@ class Strategy:
     dynamic: bool | None = None  # as the option of `compile`
     takes_variables: bool = True  # whether the emitter does
     budget: Budget = field(default_factory=Budget)
+    freezes: bool = False
     # What guards showed of a size: it follows from earlier sizes, or is a multiple of a number.
     derived: dict[str, Size] = field(default_factory=dict)
     multiples: dict[str, int] = field(default_factory=dict)

@@ -41,7 +41,7 @@ class Symbols:
     def is_symbolic(self, origin: Source, value: int) -> bool:
         """Whether this number has changed, or is to be treated as if it had."""
         self.seen[str(origin)] = value
-        if self._strategy.dynamic and _is_in_arguments(origin):
+        if self._strategy.dynamic and is_in_arguments(origin):
             return True
         return self._strategy.history.has_changed(str(origin), value)
 
@@ -173,7 +173,7 @@ class Symbols:
         return len(strategy.derived) + len(strategy.multiples) > before
 
 
-def _is_in_arguments(source: Any) -> bool:
+def is_in_arguments(source: Any) -> bool:
     """Globals and closures hold weights and settings, which are specialised until they change."""
     while isinstance(source, Source) and source.parts:
         source = next((part for part in source.parts if isinstance(part, Source)), None)

@@ -1,4 +1,4 @@
-"""Lets a matrix product round its own result."""
+"""Lets a matrix product round its own result, or keeps it from that."""
 
 from __future__ import annotations
 
@@ -27,3 +27,15 @@ def fuse_product_casts(graph: Graph) -> Graph:
         return node.operands[0] if is_done else None
 
     return rewrite(graph, rule)
+
+
+def split_product_casts(graph: Graph) -> Graph:
+    """Afterwards no product gives a 16-bit float."""
+
+    def rule(builder: Builder, node: Node) -> Value | None:
+        if isinstance(node.op, ops.Matmul) and is_half(node.op.dtype):
+            wide = builder.add(ops.Matmul(FLOAT32), *node.operands)
+            return builder.add(ops.Cast(node.op.dtype), wide)
+        return None
+
+    return rewrite(map_subgraphs(graph, split_product_casts), rule)

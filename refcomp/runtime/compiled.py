@@ -101,6 +101,7 @@ class Compiled(Transparent, Generic[P, R]):
             self._dynamic if takes_variables else False,
             takes_variables,
             self._budget,
+            self._options.freeze,
         )
         with naming(self._backend):
             return capture(self.__wrapped__, args, kwargs, strategy)
@@ -113,7 +114,7 @@ class Compiled(Transparent, Generic[P, R]):
         lowered = self._lower(captured)
         executable = lowered.module.load()
         inputs = [captured.sources[value] for value in lowered.graph.inputs]
-        entry = build_entry(captured, inputs, executable.run)
+        entry = build_entry(captured, inputs, executable)
         self._count(executable.was_cached, args, kwargs)
         self._guards[entry] = captured.guards
         self._history.seen.append(captured.seen)
@@ -269,6 +270,7 @@ def compile(
     *,
     backend: str = "auto",
     dynamic: bool | None = None,
+    freeze: bool = False,
     allow_tf32: bool = False,
     cuda_graphs: bool | None = None,
     activation_memory_budget: float = 1.0,
@@ -282,6 +284,7 @@ def compile(
         for host arrays and Triton for device arrays.
     dynamic: None specialises on the first sizes, and makes one symbolic once it changes. True makes
         the sizes and ints of the arguments symbolic at once. False always specialises on sizes.
+    freeze: host arrays that the function closes over, and does not write, become constants.
     allow_tf32: float32 products on the GPU may use TF32.
     cuda_graphs: None replays launches as CUDA graphs where that pays, True wherever it can, and
         False never.
@@ -294,11 +297,13 @@ def compile(
     if dynamic not in (None, True, False):
         raise TypeError(f"dynamic must be None, True or False, not {dynamic!r}")
     dynamic = None if dynamic is None else bool(dynamic)
+    if freeze not in (True, False):
+        raise TypeError(f"freeze must be True or False, not {freeze!r}")
     if cuda_graphs not in (None, True, False):
         raise TypeError(f"cuda_graphs must be None, True or False, not {cuda_graphs!r}")
     if not isinstance(verify, bool | str | os.PathLike) or verify == "":
         raise TypeError(f"verify must be True, False or the name of a folder, not {verify!r}")
-    options = Options(allow_tf32, None if cuda_graphs is None else bool(cuda_graphs))
+    options = Options(allow_tf32, None if cuda_graphs is None else bool(cuda_graphs), bool(freeze))
     if backend != "auto":
         find_emitter(backend)
     budget = Budget(activation_memory_budget, activation_memory_budget_solver)
@@ -319,7 +324,7 @@ def compile(
 
 
 # Options of which only the default is built.
-_DEFAULTS = {"freeze": False, "autotune": False}
+_DEFAULTS = {"autotune": False}
 
 
 def _require_supported(options: dict[str, Any]) -> None:

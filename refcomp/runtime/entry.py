@@ -11,21 +11,25 @@ from typing import Any
 from refcomp.capture.capture import Capture
 from refcomp.capture.results import OUTPUTS
 from refcomp.capture.sources import Guard, Script, Source
+from refcomp.emitter import Executable
+from refcomp.runtime.array_guards import gathered
 
 MISS: Any = object()
 Entry = Callable[[tuple[Any, ...], dict[str, Any]], Any]
 
 
-def build_entry(captured: Capture, inputs: Sequence[Source], run: Callable[..., Any]) -> Entry:
+def build_entry(captured: Capture, inputs: Sequence[Source], executable: Executable) -> Entry:
     """A function of `(args, kwargs)` that gives the result, or MISS if a guard fails."""
     script = Script()
     miss = script.name(MISS)
-    for guard in captured.guards:
-        condition = script.expression(guard.condition)
+    conditions = [guard.condition for guard in captured.guards]
+    if executable.array_test:
+        conditions = list(gathered(conditions, executable.array_test))
+    for condition in map(script.expression, conditions):
         script.lines.append(f"if not ({condition}): return {miss}")
     arguments = ", ".join(map(script.name, inputs))
     guarded, script.lines = script.lines, []
-    script.bind(OUTPUTS, f"{script.name(run)}({arguments})")
+    script.bind(OUTPUTS, f"{script.name(executable.run)}({arguments})")
     script.lines.append(f"return {script.name(captured.result)}")
     # A source that cannot be read any more, such as a deleted global, is a failed guard too.
     lines = ["try:", *("    " + line for line in guarded), f"except Exception: return {miss}"]

@@ -9,6 +9,7 @@ from refcomp.emitter import Module, Options, broken, find_emitter, naming
 from refcomp.errors import RefcompError, UnsupportedError
 from refcomp.ir.graph import Graph
 from refcomp.ir.verifier import verify
+from refcomp.passes.freeze import freeze
 from refcomp.passes.functionalize import functionalize
 from refcomp.passes.markers import remove_markers
 from refcomp.passes.simplify import simplify
@@ -24,7 +25,7 @@ class Lowered:
 def functional_stages(captured: Capture) -> dict[str, Graph]:
     verify(captured.graph, functional=False)
     verify(functional := functionalize(captured.graph, captured.shared))
-    verify(simplified := simplify(remove_markers(functional)))
+    verify(simplified := simplify(freeze(remove_markers(functional), captured.frozen)))
     return {"captured": captured.graph, "functional": functional, "simplified": simplified}
 
 

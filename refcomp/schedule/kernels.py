@@ -46,12 +46,12 @@ _MAX_POINTERS = 3
 
 class Kernels:
     def __init__(self, name: str, exprs: Expressions, registers: dict[Variable, Buffer]) -> None:
-        self.distinct: dict[str, Kernel] = {}
+        self.distinct: dict[tuple[bool, str], Kernel] = {}
         self._name, self._exprs, self._namer = name, exprs, Namer()
         self._registers = registers
 
-    def launch(self, stores: list[Store]) -> Launch:
-        stores = simplify_axes(stores, self._exprs)
+    def launch(self, stores: list[Store], is_tiled: bool = False) -> Launch:
+        stores = stores if is_tiled else simplify_axes(stores, self._exprs)
         needed = needed_by(stores)
         offsets: dict[Buffer, dict[Size, None]] = defaultdict(dict)
         accesses: list[Load | Store] = [*(e for e in needed if isinstance(e, Load)), *stores]
@@ -92,8 +92,8 @@ class Kernels:
             axes=lambda axes: tuple(new_axes[axis] for axis in axes),
             nested=True,
         )
-        kernel = Kernel("", tuple(parameters.values()), *build_nest(stores))
-        if (text := print_kernel(kernel, anonymous=True)) not in self.distinct:
+        kernel = Kernel("", tuple(parameters.values()), *build_nest(stores), is_tiled)
+        if (text := (is_tiled, print_kernel(kernel, anonymous=True))) not in self.distinct:
             self.distinct[text] = replace(kernel, name=self._name_for(stores))
         return Launch(self.distinct[text], tuple(parameters), stores[-1].location)
 

@@ -236,6 +236,7 @@ class Kernel:
     parameters: tuple[Buffer, ...]  # two may point into the same memory
     grid: tuple[Symbol, ...]
     body: tuple[Statement, ...]
+    is_epilogue: bool = False
 
 
 def symbols(index: Size) -> frozenset[Symbol]:

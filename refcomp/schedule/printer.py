@@ -156,7 +156,8 @@ def _step_text(step: Step, names: _Names) -> str:
         case Launch(kernel, arguments):
             return f"{kernel.name}({', '.join(pointer(*each) for each in arguments)})"
         case Product(a, b, c):
-            return f"{names[c.buffer]} = ({matrix(a)}) @ ({matrix(b)})"
+            later = f", then {_step_text(step.epilogue, names)}" if step.epilogue else ""
+            return f"{names[c.buffer]} = ({matrix(a)}) @ ({matrix(b)}){later}"
         case Assign(register, value):
             earlier = names.sequence(value.inputs)
             return f"{earlier}; " * bool(earlier) + f"{names[register]} = {names.value(value)}"

@@ -40,12 +40,16 @@ class Product:
     """`c = a @ b`. All three have the same batch axes, and rows of c are dense.
 
     Only a symbolic size can be 0. If that is the inner one, c is all zeros.
+
+    Only a target with `has_epilogues` gets an epilogue. That launch's grid is c's elements in
+    order, with the columns as its last axis, and it may run on each as soon as that is complete.
     """
 
     a: Place
     b: Place
     c: Place
     location: Location
+    epilogue: Any = None  # a `Launch`, once the schedule is done
 
 
 @dataclass(frozen=True)
@@ -194,7 +198,8 @@ def buffers_of(step: Step) -> list[Buffer]:
         case Launch():
             return [buffer for buffer, _ in step.arguments]
         case Product():
-            return [step.a.buffer, step.b.buffer, step.c.buffer]
+            later = buffers_of(step.epilogue) if isinstance(step.epilogue, Launch) else []
+            return [step.a.buffer, step.b.buffer, step.c.buffer, *later]
         case Assign():
             read = (x.buffer for x in walk([step.value]) if isinstance(x, Load | Argument))
             return [step.register, *read]

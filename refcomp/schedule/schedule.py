@@ -11,9 +11,10 @@ from refcomp.ir.layout import Layout
 from refcomp.ir.verifier import verify
 from refcomp.passes.decompose import decompose
 from refcomp.passes.markers import remove_barriers
-from refcomp.passes.product_casts import fuse_product_casts
+from refcomp.passes.product_casts import fuse_product_casts, split_product_casts
 from refcomp.passes.simplify import Pass, simplify
 from refcomp.schedule.blocks import lower_program
+from refcomp.schedule.epilogues import with_epilogues
 from refcomp.schedule.kernels import Kernels
 from refcomp.schedule.loops import Buffer, Role
 from refcomp.schedule.lowering import Shared
@@ -24,6 +25,7 @@ from refcomp.schedule.ownership import give_ownership
 from refcomp.schedule.program import (
     Homecoming,
     Place,
+    Product,
     Program,
     all_steps,
     blocks_of,
@@ -46,6 +48,7 @@ def prepare(graph: Graph, target: Target) -> Graph:
 def preparations(target: Target) -> dict[str, Pass]:
     return {
         **({"fuse_product_casts": fuse_product_casts} if target.product_converts else {}),
+        **({"split_product_casts": split_product_casts} if target.product_widens else {}),
         "decompose": lambda graph: decompose(graph, target.is_library_product),
         "split_reductions": lambda graph: split_reductions(graph, target),
         "the second simplify": simplify,
@@ -67,13 +70,15 @@ def schedule(prepared: Graph, target: Target) -> Program:
         return mover.resolved(merge_stores(items, target, shared.exprs))
 
     def launched(block: Sequence[Any]) -> Iterator[Any]:
-        for item in block:
+        for item in with_epilogues(block, shared.exprs) if target.has_epilogues else block:
             stored.update(writes_of(item))
-            yield (
-                kernels.launch(item.stores)
-                if isinstance(item, Group)
-                else map_blocks(item, launched)
-            )
+            if isinstance(item, Group):
+                yield kernels.launch(item.stores)
+            elif isinstance(item, Product) and item.epilogue:
+                stored.update(writes_of(item.epilogue))
+                yield replace(item, epilogue=kernels.launch(item.epilogue.stores, is_tiled=True))
+            else:
+                yield map_blocks(item, launched)
 
     steps = tuple(launched(merged(work)))
     homecomings = []

@@ -33,6 +33,10 @@ class Target:
     is_atomic: Callable[[np.ufunc, DType], bool]
     # Whether the host program can load from the kernels' memory without waiting.
     host_loads: bool = False
+    # Whether a `Product` can run the elementwise kernel that follows it.
+    has_epilogues: bool = False
+    # Whether a `Product` of 16-bit floats always gives float32.
+    product_widens: bool = False
 
     def is_parallel_enough(self, pieces: int, elements: int) -> bool:
         return pieces >= self.parallel_pieces or elements <= pieces * self.serial_elements

@@ -98,7 +98,7 @@ class Verified(Compiled[..., Any]):
         budget = self._budget
         given = {"backend": self._backend, "dynamic": self._dynamic}
         given |= {"allow_tf32": self._options.allow_tf32 or None}
-        given |= {"cuda_graphs": self._options.cuda_graphs}
+        given |= {"cuda_graphs": self._options.cuda_graphs, "freeze": self._options.freeze or None}
         if budget != type(budget)():
             share, solver = vars(budget).values()
             given["activation_memory_budget"] = share

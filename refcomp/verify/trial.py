@@ -18,6 +18,7 @@ from refcomp.capture.outside import why_unusable
 from refcomp.capture.overlap import address
 from refcomp.capture.pullbacks import Pullback
 from refcomp.capture.sources import ARGS, KWARGS, Script, Source
+from refcomp.emitter import Executable
 from refcomp.errors import RefcompError
 from refcomp.ir import ops
 from refcomp.ir.graph import Graph, all_nodes
@@ -125,7 +126,7 @@ class Trial:
         return self.running(run, graph, of)
 
     def running(self, run: Callable[..., Any], graph: Graph, of: Capture) -> Outcome:
-        entry = build_entry(of, [of.sources[value] for value in graph.inputs], run)
+        entry = build_entry(of, [of.sources[value] for value in graph.inputs], Executable(run))
         return self.observe(lambda *args, **kwargs: entry(args, kwargs))
 
     def plain(self, *args: Any, **kwargs: Any) -> Any:
@@ -257,7 +258,8 @@ class _Walked(Compiled[..., Any]):
     def _specialise(self, args: Any, kwargs: Any) -> Entry:
         graph = functional(captured := self._capture(args, kwargs))
         sources = [captured.sources[x] for x in graph.inputs]
-        entry = build_entry(captured, sources, lambda *inputs: Walk().run(graph, *inputs))
+        walk = Executable(lambda *inputs: Walk().run(graph, *inputs))
+        entry = build_entry(captured, sources, walk)
         self._guards[entry], self._entries = captured.guards, (entry, *self._entries)
         self._history.seen.append(captured.seen)
         return entry

@@ -81,7 +81,7 @@ def test_a_refusal_shows_few_of_the_compilers_frames():
     assert str(pickle.loads(pickle.dumps(error))) == str(error)
 
 
-@pytest.mark.parametrize("options", [{"backend": "fortran"}, {"freeze": True}])
+@pytest.mark.parametrize("options", [{"backend": "fortran"}, {"autotune": True}])
 def test_an_option_that_cannot_be_met_is_refused(options):
     with pytest.raises(rc.RefcompError, match=next(iter(options)).replace("backend", "fortran")):
         rc.compile(**options)

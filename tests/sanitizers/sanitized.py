@@ -20,8 +20,8 @@ FAULTS = """
 #include "runtime.h"
 int shift(const char *packed) { return 1 << packed[0]; }
 int overrun(const rc_runtime **runtime) {
-    (*runtime)->release((*runtime)->allocate(1000));
-    return ((char *)(*runtime)->allocate(900))[900];
+    (*runtime)->release((*runtime)->allocate(50000));
+    return ((char *)(*runtime)->allocate(40000))[40000];
 }
 """
 
@@ -63,7 +63,7 @@ def require_found(fault, report, action):
 
 
 def plant_faults():
-    address = struct.pack("P", runtime.address(needs_blas=False))
+    address = struct.pack("P", runtime.address())
     for role, function in [
         (Role.INPUT, lambda x: x + 1),
         (Role.OUTPUT, lambda x: x + 1),

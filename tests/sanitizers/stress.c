@@ -28,7 +28,7 @@ static void *call_repeatedly(void *seed) {
     unsigned state = (uintptr_t)seed;
     for (i64 round = 0; round < ROUNDS; round++) {
         i64 items = rand_r(&state) % MOST_ITEMS, grain = 1 + rand_r(&state) % 40;
-        i64 *source = allocate(items * sizeof *source), *target = allocate(items * sizeof *target);
+        i64 *source = allocate(items * sizeof *source), *target = allocate(SMALLEST_KEPT_BYTES + items);
         for (i64 i = 0; i < items; i++) source[i] = round + i;
         parallel(round % 4 ? add_one : add_one_through_scratch, &(job){source, target}, items, grain);
         for (i64 i = 0; i < items; i++)

@@ -23,6 +23,9 @@
 RC_INLINE V F(multiply_add)(V a, V b, V c) {
 #if IN_X86_REGISTER && defined(__FMA__)
     return X86_FMA(a, b, c);
+#elif RC_HAS_FMA && defined(__clang__)
+#pragma STDC FP_CONTRACT ON
+    return a * b + c;
 #elif RC_HAS_FMA
     EACH_LANE_UNROLLED LANE(a) = LIBM(fma)(LANE(a), LANE(b), LANE(c));
     return a;

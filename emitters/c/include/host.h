@@ -2,7 +2,7 @@
    `given`, `runtime`, `scratch`, `status`, `fuel` and `deadline`, and the label `done`. */
 #pragma once
 #include "kernel.h"
-#include "runtime.h"
+#include "product.h"
 
 /* Any other status is 0, or the number of the check that failed. interface.py has these too. */
 enum { RC_OUT_OF_MEMORY = -1, RC_PYTHON_RAISED = -2 };
@@ -42,6 +42,10 @@ RC_INLINE void rc_free(void **memory) { __builtin_free(*memory); }
             runtime->parallel(kernel, arguments, rc_items,                               \
                               1 + (i64)((f64)RC_CHUNK_COST * rc_items / (rc_work + 1))); \
     } while (0)
+
+/* The last arguments are the fields of an rc_product. */
+#define RC_MULTIPLY(function, ...) \
+    do { if (function(runtime, &(rc_product){__VA_ARGS__})) RC_FAIL(RC_OUT_OF_MEMORY); } while (0)
 
 /* Room for `bytes` in a buffer that has `room`. It doubles, unless memory is too short for that. */
 #define RC_RESERVE(buffer, room, bytes)                                    \

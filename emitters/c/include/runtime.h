@@ -8,13 +8,6 @@ typedef void (*rc_task)(const void *context, i64 begin, i64 end);
    output number `output`, and gives the array object. It gives NULL if Python raised. */
 typedef void *(*rc_callback)(void *caller, i64 output);
 
-/* Strides count elements. One of them is 1, and the other is a valid BLAS leading dimension.
-   The stride along an extent of 1 is ignored. */
-typedef struct {
-    const void *data;
-    i64 row_stride, column_stride;
-} rc_matrix;
-
 typedef struct rc_runtime {
     /* Covers [0, items) in chunks of at least `grain` items, and returns when all are done. */
     void (*parallel)(rc_task task, const void *context, i64 items, i64 grain);
@@ -25,11 +18,8 @@ typedef struct rc_runtime {
     /* Gives back what `allocate` returned, which may be NULL. */
     void (*release)(void *block);
 
-    /* c[m, n] = a[m, k] @ b[k, n], where any size may be 0 and itemsize is 4 or 8. `batch` has
-       `batch_rank` rows of: extent, stride of a, stride of b, stride of c, in elements. */
-    void (*matmul)(int itemsize, i64 m, i64 n, i64 k, rc_matrix a, rc_matrix b, void *c,
-                   i64 c_row_stride, int batch_rank, const i64 *batch);
-
     /* Whether a signal handler raised. `deadline` says when to ask Python next, and starts at 0. */
     int (*is_interrupted)(rc_callback callback, i64 *deadline);
+
+    i64 threads; /* that `parallel` uses, the caller included */
 } rc_runtime;

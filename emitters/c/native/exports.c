@@ -1,24 +1,19 @@
-/* What runtime.py calls. Each takes packed arguments, as a generated module does. */
-#include <stdio.h>
-#include <string.h>
-
+/* What runtime.py calls. */
 #include "runtime.h"
 
-static const rc_runtime runtime = {parallel, allocate, release, matmul, is_interrupted};
+static rc_runtime runtime = {parallel, allocate, release, is_interrupted};
 
-int rc_start(const char *packed) {
-    struct { i64 threads; pthread_t main_thread; const rc_runtime **address; } arguments;
-    memcpy(&arguments, packed, sizeof arguments);
-    thread_count = arguments.threads;
-    main_thread = arguments.main_thread;
-    *arguments.address = &runtime;
+typedef struct {
+    i64 threads, header_bytes;
+    pthread_t main_thread;
+    const void **addresses; /* to be filled in, in the order of `Native` in runtime.py */
+} settings;
+
+int rc_start(const settings *given) {
+    runtime.threads = thread_count = given->threads;
+    header_bytes = given->header_bytes;
+    main_thread = given->main_thread;
+    const void *offered[] = {&runtime, &fits_method, &call_method, &handler, "mem_handler"};
+    __builtin_memcpy(given->addresses, offered, sizeof offered);
     return 0;
-}
-
-int rc_open_blas(const char *packed) {
-    struct { const char *path; char *message; size_t capacity; } arguments;
-    memcpy(&arguments, packed, sizeof arguments);
-    const char *failure = open_blas(arguments.path);
-    if (failure) snprintf(arguments.message, arguments.capacity, "%s", failure);
-    return failure != NULL;
 }

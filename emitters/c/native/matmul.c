@@ -1,180 +1,179 @@
-/* Matrix products: cut up for the pool, and then into pieces that BLAS's 32-bit ints can hold. */
-#include <limits.h>
-#include <string.h>
+/* Matrix products, cut up for the pool and for the caches.
 
-#include "runtime.h"
+   A block of b is packed, and stays in the second-level cache while the rows of a pass by. Each
+   element is summed in an order that depends only on k, so the threads have no say in its bits. */
 
-/* About 25 us of one core, which is more than it takes to wake a worker. */
-#define MULTIPLY_ADDS_PER_CHUNK 1e6
+/* The most terms that are summed in registers before they are added to c. */
+#define TERMS_AT_ONCE 512
+/* Half of a small second-level cache. More gained nothing with a large one. */
+#define BLOCK_BYTES (256 << 10)
+/* Where a has to be packed too, this many rows of it are. A multiple of ROWS and of L. */
+#define GROUP 48
+/* Below this, b is in the first-level cache as it lies, and packing can use the stack. */
+#define SMALL_BYTES (16 << 10)
+/* About 15 us of one core, which is what it takes to wake a worker. */
+#define MULTIPLY_ADDS_PER_CHUNK (1e5 * L)
 /* Thin products wait for memory: an element takes about as long to move as this many of those. */
-#define MULTIPLY_ADDS_PER_ELEMENT 8
-/* What a call of BLAS costs before it does anything, about 50 ns. */
-#define MULTIPLY_ADDS_PER_CALL 2000
-/* Cuts fall on multiples of this, to keep BLAS's register tiles and cache lines whole. */
-#define CUT_ALIGNMENT 16
-/* With this many products for each thread, an odd one out costs less than repacking cut ones. */
-#define PRODUCTS_PER_THREAD 4
+#define MULTIPLY_ADDS_PER_ELEMENT L
+/* With this many parts for each thread, an odd one out costs less than cutting them further. */
+#define PARTS_PER_THREAD 4
+
+#define CEILING(a, b) (((a) + (b) - 1) / (b))
 
 typedef struct {
-    i64 itemsize, m, n, k;
-    rc_matrix a, b;
-    char *c;
-    i64 c_row_stride;
-    int adds_to_c;
-} product;
+    const rc_runtime *runtime;
+    const rc_product *whole;
+    i64 row_parts, column_parts; /* of each product in the batch */
+    i64 terms;                   /* in a block of b */
+    int packs_a, packs_b;
+    i64 a_room, b_room; /* in elements */
+    _Atomic int lacks_memory;
+} job;
 
+/* Rows [begin, end) and columns [first, last) of one product. */
 typedef struct {
-    product first;
-    int batch_rank;
-    const i64 *batch;
-    i64 parts; /* of each product */
-} product_job;
+    const S *a, *b;
+    T *c;
+    i64 earlier_rows, begin, end, first, last;
+} part;
 
-static product moved(product p, i64 a_offset, i64 b_offset, i64 c_offset) {
-    p.a.data = (const char *)p.a.data + a_offset * p.itemsize;
-    p.b.data = (const char *)p.b.data + b_offset * p.itemsize;
-    p.c += c_offset * p.itemsize;
-    return p;
+static i64 cut(i64 extent, i64 unit, i64 number, i64 parts) {
+    return rc_min(CEILING(extent, unit) * number / parts * unit, extent);
 }
 
-static product rows_of(product p, i64 begin, i64 end) {
-    p.m = end - begin;
-    return moved(p, begin * p.a.row_stride, 0, begin * p.c_row_stride);
-}
-
-static product columns_of(product p, i64 begin, i64 end) {
-    p.n = end - begin;
-    return moved(p, 0, begin * p.b.column_stride, begin);
-}
-
-static product terms_of(product p, i64 begin, i64 end) {
-    p.k = end - begin;
-    p.adds_to_c |= begin > 0;
-    return moved(p, begin * p.a.column_stride, begin * p.b.row_stride, 0);
-}
-
-typedef struct {
-    int order, leading;
-} layout;
-
-static layout layout_of(rc_matrix matrix, i64 rows, i64 columns) {
-    if ((columns == 1 || matrix.column_stride == 1) && (rows == 1 || matrix.row_stride >= columns))
-        return (layout){AS_STORED, rows == 1 ? columns : matrix.row_stride};
-    return (layout){TRANSPOSED, columns == 1 ? rows : matrix.column_stride};
-}
-
-/* c = matrix @ vector, which gemm would take twice as long over. */
-static void call_gemv(product p, rc_matrix matrix, i64 rows, const void *vector, i64 vector_stride,
-                      i64 c_stride) {
-    layout stored = layout_of(matrix, rows, p.k);
-    int height = stored.order == AS_STORED ? rows : p.k;
-    int width = stored.order == AS_STORED ? p.k : rows;
-    int step = p.k == 1 ? 1 : vector_stride, c_step = rows == 1 ? 1 : c_stride;
-    if (p.itemsize == 4)
-        blas.sgemv(ROW_MAJOR, stored.order, height, width, 1, matrix.data, stored.leading, vector,
-                   step, p.adds_to_c, p.c, c_step);
-    else
-        blas.dgemv(ROW_MAJOR, stored.order, height, width, 1, matrix.data, stored.leading, vector,
-                   step, p.adds_to_c, p.c, c_step);
-}
-
-static void call_gemm(product p) {
-    layout a = layout_of(p.a, p.m, p.k), b = layout_of(p.b, p.k, p.n);
-    if (p.itemsize == 4)
-        blas.sgemm(ROW_MAJOR, a.order, b.order, p.m, p.n, p.k, 1, p.a.data, a.leading, p.b.data,
-                   b.leading, p.adds_to_c, p.c, p.c_row_stride);
-    else
-        blas.dgemm(ROW_MAJOR, a.order, b.order, p.m, p.n, p.k, 1, p.a.data, a.leading, p.b.data,
-                   b.leading, p.adds_to_c, p.c, p.c_row_stride);
-}
-
-/* Halving an axis cures a long stride too, since the stride of a single row is never used. */
-static int is_too_large(i64 extent, i64 stride, i64 other_stride) {
-    return extent > INT_MAX || (extent > 1 && (stride > INT_MAX || other_stride > INT_MAX));
-}
-
-static void multiply(product p) {
-    if (is_too_large(p.m, p.a.row_stride, p.c_row_stride)) {
-        multiply(rows_of(p, 0, p.m / 2));
-        multiply(rows_of(p, p.m / 2, p.m));
-    } else if (is_too_large(p.n, p.b.column_stride, 1)) {
-        multiply(columns_of(p, 0, p.n / 2));
-        multiply(columns_of(p, p.n / 2, p.n));
-    } else if (is_too_large(p.k, p.a.column_stride, p.b.row_stride)) {
-        multiply(terms_of(p, 0, p.k / 2));
-        multiply(terms_of(p, p.k / 2, p.k));
-    } else if (p.n == 1) {
-        call_gemv(p, p.a, p.m, p.b.data, p.b.row_stride, p.c_row_stride);
-    } else if (p.m == 1) {
-        rc_matrix transposed = {p.b.data, p.b.column_stride, p.b.row_stride};
-        call_gemv(p, transposed, p.n, p.a.data, p.a.column_stride, 1);
-    } else {
-        call_gemm(p);
-    }
-}
-
-static product product_in_batch(const product_job *job, i64 index) {
-    product p = job->first;
-    for (int axis = job->batch_rank - 1; axis >= 0; axis--) {
-        const i64 *row = job->batch + 4 * axis;
-        i64 position = index % row[0];
-        p = moved(p, position * row[1], position * row[2], position * row[3]);
+RC_OUTLINED part locate(const job *j, i64 item) {
+    const rc_product *p = j->whole;
+    const i64 across = item % j->column_parts, down = item / j->column_parts % j->row_parts;
+    i64 index = item / j->column_parts / j->row_parts;
+    part found = {p->a.data, p->b.data, (T *)p->c.data, index * p->m,
+                  cut(p->m, ROWS, down, j->row_parts), cut(p->m, ROWS, down + 1, j->row_parts),
+                  cut(p->n, PANEL, across, j->column_parts),
+                  cut(p->n, PANEL, across + 1, j->column_parts)};
+    for (i64 axis = p->batch_rank - 1; axis >= 0; axis--) {
+        const i64 *row = p->batch + 4 * axis, position = index % row[0];
+        found.a += position * row[1];
+        found.b += position * row[2];
+        found.c += position * row[3];
         index /= row[0];
     }
-    return p;
+    return found;
 }
 
-static i64 cut(i64 extent, i64 part, i64 parts) {
-    return part == parts ? extent : extent * part / parts / CUT_ALIGNMENT * CUT_ALIGNMENT;
+/* These two point the tile at an operand's terms from `term` on, packing them if need be. */
+
+/* Gives the distance from one panel to the next. */
+static i64 take_b(const job *j, const part *at, i64 term, T *room, tile *t) {
+    const rc_product *p = j->whole;
+    const rc_matrix b = p->b;
+    t->b_row_stride = PANEL;
+    if (p->is_b_packed) {
+        t->b = (const T *)at->b + at->first * p->k + term * PANEL;
+        return p->k * PANEL;
+    }
+    const S *corner = at->b + term * b.row_stride + at->first * b.column_stride;
+    if (!j->packs_b) {
+        t->b = (const T *)corner, t->b_row_stride = b.row_stride;
+        return PANEL;
+    }
+    if (b.column_stride == 1 || p->n == 1)
+        pack(room, corner, b.row_stride, t->terms, at->last - at->first, PANEL);
+    else
+        pack_transposed(room, corner, b.column_stride, t->terms, at->last - at->first);
+    t->b = room;
+    return t->terms * PANEL;
+}
+
+static void take_a(const job *j, const part *at, i64 term, i64 row, i64 rows, T *room, tile *t) {
+    const rc_matrix a = j->whole->a;
+    const S *corner = at->a + row * a.row_stride + term * a.column_stride;
+    t->a = room;
+    if (!j->packs_a) {
+        t->a = (const T *)corner;
+        t->a_row_stride = a.row_stride, t->a_column_stride = a.column_stride;
+    } else if (a.column_stride == 1 || j->whole->k == 1) {
+        t->a_row_stride = CEILING(j->terms, L) * L, t->a_column_stride = 1;
+        pack(room, corner, a.row_stride, rows, t->terms, t->a_row_stride);
+    } else {
+        t->a_row_stride = 1, t->a_column_stride = GROUP;
+        pack(room, corner, a.column_stride, t->terms, rows, GROUP);
+    }
+}
+
+RC_OUTLINED void multiply_part(const job *j, const part *at, T *room) {
+    const rc_product *p = j->whole;
+    i64 term = 0;
+    do {
+        tile t = {.c_row_stride = p->c.row_stride, .adds_to_c = term > 0};
+        t.terms = rc_min(j->terms, p->k - term);
+        const i64 panel_stride = take_b(j, at, term, room, &t);
+        const T *const b = t.b;
+        for (i64 group = at->begin; group < at->end; group += GROUP) {
+            const i64 end = rc_min(group + GROUP, at->end);
+            take_a(j, at, term, group, end - group, room + j->b_room, &t);
+            for (i64 row = group; row < end; row += ROWS, t.a += ROWS * t.a_row_stride) {
+                t.rows = rc_min(end - row, ROWS), t.b = b;
+                for (i64 column = at->first; column < at->last; column += PANEL) {
+                    t.columns = rc_min(at->last - column, PANEL);
+                    t.c = at->c + row * t.c_row_stride + column;
+                    multiply_tile(&t);
+                    t.b += panel_stride;
+                }
+            }
+            if (p->epilogue && term + t.terms == p->k)
+                p->epilogue(p->context, at->earlier_rows + group, at->earlier_rows + end,
+                            at->first, at->last);
+        }
+        term += t.terms;
+    } while (term < p->k);
 }
 
 static void multiply_parts(const void *context, i64 begin, i64 end) {
-    const product_job *job = context;
-    enter_blas();
-    for (i64 item = begin; item < end; item++) {
-        product p = product_in_batch(job, item / job->parts);
-        /* Every part packs the whole of the operand that is not cut, so cut the larger one. */
-        i64 part = item % job->parts, extent = p.m >= p.n ? p.m : p.n;
-        i64 from = cut(extent, part, job->parts), to = cut(extent, part + 1, job->parts);
-        if (from < to) multiply(p.m >= p.n ? rows_of(p, from, to) : columns_of(p, from, to));
+    job *j = (job *)context;
+    _Alignas(64) T stack[SMALL_BYTES / sizeof(T)];
+    const i64 bytes = (j->a_room + j->b_room) * sizeof(T);
+    T *room = bytes <= SMALL_BYTES ? stack : j->runtime->allocate(bytes);
+    if (!room) j->lacks_memory = 1;
+    for (i64 item = begin; room && item < end; item++) {
+        const part at = locate(j, item);
+        if (at.begin < at.end && at.first < at.last) multiply_part(j, &at, room);
     }
-    leave_blas();
+    if (room != stack) j->runtime->release(room);
 }
 
-/* The fewest parts that give every thread the same share, if each is worth handing out. */
-static i64 count_parts(i64 products, f64 work) {
-    if (products >= PRODUCTS_PER_THREAD * thread_count) return 1;
-    i64 parts = 1;
-    while (products * parts % thread_count && work >= (parts + 1) * MULTIPLY_ADDS_PER_CHUNK)
-        parts++;
-    return parts;
-}
-
-static void fill_with_zeros(const product_job *job, i64 products) {
-    for (i64 index = 0; index < products; index++) {
-        product p = product_in_batch(job, index);
-        for (i64 row = 0; row < p.m; row++) memset(rows_of(p, row, row + 1).c, 0, p.n * p.itemsize);
+/* Cuts further until every thread gets the same share, while each part is worth handing out.
+   Each part reads all of the operand that was not cut, so the larger one is. */
+static void share_out(job *j, i64 products, f64 work) {
+    const i64 threads = j->runtime->threads;
+    for (;;) {
+        const i64 parts = j->row_parts * j->column_parts;
+        if (products * parts % threads == 0 || products * parts >= PARTS_PER_THREAD * threads) return;
+        if (work < (parts + 1) * MULTIPLY_ADDS_PER_CHUNK) return;
+        const i64 rows = j->whole->m / j->row_parts, columns = j->whole->n / j->column_parts;
+        if (columns >= rows && columns >= 2 * PANEL) j->column_parts++;
+        else if (rows >= 2 * ROWS) j->row_parts++;
+        else return;
     }
 }
 
-static void matmul(int itemsize, i64 m, i64 n, i64 k, rc_matrix a, rc_matrix b, void *c,
-                   i64 c_row_stride, int batch_rank, const i64 *batch) {
-    product_job job = {{itemsize, m, n, k, a, b, c, c_row_stride, 0}, batch_rank, batch, 1};
+int rc_multiply_matrices(const rc_runtime *runtime, const rc_product *p) {
+    const i64 m = p->m, n = p->n, k = p->k;
     i64 products = 1;
-    for (int axis = 0; axis < batch_rank; axis++) products *= batch[4 * axis];
-    if (products <= 0 || m <= 0 || n <= 0) return;
-    if (k <= 0) {
-        fill_with_zeros(&job, products);
-        return;
-    }
-    /* Someone else has given this OpenBLAS threads, and ours would only compete with them. */
-    if (blas.count_threads() > 1) {
-        multiply_parts(&job, 0, products);
-        return;
-    }
-    f64 elements = (f64)m * k + (f64)k * n + (f64)m * n;
-    f64 work = (f64)m * n * k + elements * MULTIPLY_ADDS_PER_ELEMENT + MULTIPLY_ADDS_PER_CALL;
-    job.parts = count_parts(products, work);
-    i64 grain = MULTIPLY_ADDS_PER_CHUNK * job.parts / work;
-    parallel(multiply_parts, &job, products * job.parts, grain);
+    for (i64 axis = 0; axis < p->batch_rank; axis++) products *= p->batch[4 * axis];
+    if (products <= 0 || m <= 0 || n <= 0) return 0;
+
+    job j = {runtime, p, .row_parts = 1, .terms = k > 0 ? CEILING(k, CEILING(k, TERMS_AT_ONCE)) : 0};
+    const i64 panels = CEILING(n, PANEL), panel_bytes = rc_max(j.terms, 1) * PANEL * sizeof(T);
+    j.column_parts = CEILING(panels, rc_max(BLOCK_BYTES / panel_bytes, 1));
+    const f64 work = (f64)m * n * k + ((f64)m * k + (f64)k * n + (f64)m * n) * MULTIPLY_ADDS_PER_ELEMENT;
+    share_out(&j, products, work);
+
+    const int widens = sizeof(S) < sizeof(T);
+    const int is_b_ready = p->b.column_stride == 1 && n % L == 0 && k * n * sizeof(T) <= SMALL_BYTES;
+    j.packs_b = !p->is_b_packed && (widens || !is_b_ready);
+    j.packs_a = widens || (p->a.column_stride != 1 && m * k * sizeof(T) > SMALL_BYTES);
+    j.b_room = j.packs_b * CEILING(panels, j.column_parts) * PANEL * j.terms;
+    j.a_room = j.packs_a * GROUP * CEILING(j.terms, L) * L;
+    const i64 parts = j.row_parts * j.column_parts;
+    runtime->parallel(multiply_parts, &j, products * parts, MULTIPLY_ADDS_PER_CHUNK * parts / work);
+    return j.lacks_memory;
 }

@@ -1,5 +1,5 @@
-/* Scratch memory. Freed blocks are kept, because a 64 MB pass takes 4.5 ms in reused memory,
-   6.8 ms in fresh huge pages and 36 ms in fresh small ones. */
+/* Memory for temporaries and results. Freed blocks are kept, because a 64 MB pass takes 4.5 ms
+   in reused memory, 6.8 ms in fresh huge pages and 36 ms in fresh small ones. */
 #include <pthread.h>
 #include <stdint.h>
 #include <stdlib.h>
@@ -15,7 +15,9 @@
 #define LARGE_BLOCK_BYTES (4 << 20)
 /* The most that an idle process holds on to: four of the 64 MB buffers above. */
 #define KEPT_BYTES (256 << 20)
-#define KEPT_BLOCKS 32
+#define KEPT_BLOCKS 256
+/* malloc keeps smaller blocks by itself. */
+#define SMALLEST_KEPT_BYTES (32 << 10)
 
 /* AddressSanitizer is told which bytes of a kept block are in use. */
 #ifdef __SANITIZE_ADDRESS__
@@ -26,14 +28,14 @@
 #endif
 
 static pthread_mutex_t kept_lock = PTHREAD_MUTEX_INITIALIZER;
-static void *kept[KEPT_BLOCKS]; /* oldest first */
+static struct { void *block; i64 capacity; } kept[KEPT_BLOCKS]; /* oldest first */
 static int kept_count;
 static i64 kept_bytes;
 
 static i64 *header_of(void *block) { return (i64 *)((char *)block - ALIGNMENT); }
 
 static void *take_kept(int index) {
-    void *block = kept[index];
+    void *block = kept[index].block;
     memmove(kept + index, kept + index + 1, (--kept_count - index) * sizeof *kept);
     kept_bytes -= *header_of(block);
     return block;
@@ -44,9 +46,9 @@ static void *reuse(i64 bytes) {
     pthread_mutex_lock(&kept_lock);
     int best = -1;
     for (int i = 0; i < kept_count; i++) {
-        i64 capacity = *header_of(kept[i]);
+        i64 capacity = kept[i].capacity;
         if (capacity < bytes || capacity / 2 > bytes) continue;
-        if (best < 0 || capacity <= *header_of(kept[best])) best = i;
+        if (best < 0 || capacity <= kept[best].capacity) best = i;
     }
     void *block = best < 0 ? NULL : take_kept(best);
     pthread_mutex_unlock(&kept_lock);
@@ -55,7 +57,7 @@ static void *reuse(i64 bytes) {
 
 static void *allocate(i64 bytes) {
     if (bytes < 0 || bytes > PTRDIFF_MAX - HUGE_PAGE_BYTES) return NULL;
-    void *start = reuse(bytes);
+    void *start = bytes < SMALLEST_KEPT_BYTES ? NULL : reuse(bytes);
     if (start) {
         ASAN_UNPOISON_MEMORY_REGION(start, bytes);
         return start;
@@ -73,7 +75,7 @@ static void *allocate(i64 bytes) {
 static void release(void *block) {
     if (!block) return;
     i64 capacity = *header_of(block);
-    if (capacity > KEPT_BYTES) {
+    if (capacity < SMALLEST_KEPT_BYTES || capacity > KEPT_BYTES) {
         free(header_of(block));
         return;
     }
@@ -81,7 +83,8 @@ static void release(void *block) {
     pthread_mutex_lock(&kept_lock);
     while (kept_count == KEPT_BLOCKS || kept_bytes + capacity > KEPT_BYTES)
         free(header_of(take_kept(0)));
-    kept[kept_count++] = block;
+    kept[kept_count].block = block;
+    kept[kept_count++].capacity = capacity;
     kept_bytes += capacity;
     pthread_mutex_unlock(&kept_lock);
 }

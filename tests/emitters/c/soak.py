@@ -18,7 +18,7 @@ import refcomp as rc
 from emitters.c import runtime, toolchain
 
 THREADS, CALLS_BETWEEN_FORKS, PATIENCE_SECONDS = 8, 2_500, 120
-KEPT_BLOCKS = 32  # as in scratch.c
+KEPT_BLOCKS, SMALLEST_KEPT_BYTES = 256, 32 << 10  # as in scratch.c
 
 
 def threaded(x):
@@ -113,9 +113,9 @@ class MallocInfo(ctypes.Structure):
 
 def memory():
     # What the allocator keeps is bounded, but depends on the order of calls. Push it out.
-    table = (ctypes.c_void_p * 3).from_address(runtime.address(needs_blas=False))
+    table = (ctypes.c_void_p * 3).from_address(runtime.address())
     allocate = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_int64)(table[1])
-    for block in [allocate(1) for _ in range(KEPT_BLOCKS)]:
+    for block in [allocate(SMALLEST_KEPT_BYTES) for _ in range(KEPT_BLOCKS)]:
         ctypes.CFUNCTYPE(None, ctypes.c_void_p)(table[2])(block)
     time.sleep(0.2)  # a thread that was joined has yet to give back its cache of blocks
     gc.collect()

@@ -128,7 +128,7 @@ def double(x):
     return x * 2
 f, x = rc.compile(double, backend="c"), np.arange(5.0)
 print([works_within(size, lambda: f(x)) for size in (0, 100, 6000)])
-print([works_within(size, lambda: runtime.address(False)) for size in (0, 16000)])
+print([works_within(size, lambda: runtime.address()) for size in (0, 16000)])
 print(np.array_equal(f(x), double(x)))
 """
     assert run_python(LIMITED + script) == "[False, False, False]\n[False, False]\nTrue\n"

@@ -10,33 +10,33 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import ml_dtypes
 import numpy as np
 import pytest
 
-from emitters.c import runtime, toolchain
-from refcomp.errors import RefcompError
+from emitters.c import products, runtime, toolchain
+from refcomp.ir.types import widened
 
 PATIENCE_SECONDS = 60
 
 SOURCE = """
-#include "runtime.h"
+#include "product.h"
 typedef struct {
     const rc_runtime *runtime;
-    i64 itemsize, m, n, k;
-    rc_matrix a, b;
-    void *c;
-    i64 c_row_stride, rank, batch[];
+    rc_multiply function;
+    i64 m, n, k;
+    rc_matrix a, b, c;
+    i64 is_b_packed, rank, batch[];
 } arguments;
 
 int multiply(const arguments *p) {
-    p->runtime->matmul(
-        p->itemsize, p->m, p->n, p->k, p->a, p->b, p->c, p->c_row_stride, p->rank, p->batch);
-    return 0;
+    rc_product whole = {p->m, p->n, p->k, p->a, p->b, p->c, p->rank, p->batch, p->is_b_packed};
+    return p->function(p->runtime, &whole);
 }
 """
 
 SHAPES = [(1, 1, 1), (1, 700, 900), (900, 700, 1), (1, 50, 1), (40, 1, 30), (3, 5, 2)]
-SHAPES += [(301, 130, 77), (77, 130, 301), (5, 40_000, 7)]
+SHAPES += [(301, 130, 77), (77, 130, 301), (5, 40_000, 7), (9, 0, 20), (50, 1100, 520)]
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's /proc or mmap")
 
@@ -50,20 +50,21 @@ def strides(x):
     return [stride // x.itemsize for stride in x.strides]
 
 
-def pack(a, b, c):
+def pack(a, b, c, panels=None):
     a, b = (np.broadcast_to(x, c.shape[:-2] + x.shape[-2:]) for x in (a, b))
-    words = [runtime.address(True), c.itemsize, *c.shape[-2:], a.shape[-1]]
-    words += [a.ctypes.data, *strides(a)[-2:], b.ctypes.data, *strides(b)[-2:]]
-    words += [c.ctypes.data, strides(c)[-2], c.ndim - 2]
+    words = [runtime.address(), products.address(a.dtype), *c.shape[-2:], a.shape[-1]]
+    for x in (a, b if panels is None else panels, c):
+        words += [x.ctypes.data, *strides(x)[-2:]]
+    words += [panels is not None, c.ndim - 2]
     words += [word for row in zip(c.shape[:-2], *map(strides, (a, b, c))) for word in row]
     return struct.pack(f"{len(words)}q", *words)
 
 
-def check(a, b):
+def check(a, b, panels=None):
     """Into the left of a wider array, which starts as NaN to show that c is never read."""
-    expected = np.ascontiguousarray(a) @ np.ascontiguousarray(b)
-    padded = np.full((*expected.shape[:-1], expected.shape[-1] + 3), np.nan, a.dtype)
-    function()(pack(a, b, padded[..., :-3]))
+    expected = a.astype(np.float64) @ b.astype(np.float64)
+    padded = np.full((*expected.shape[:-1], expected.shape[-1] + 3), np.nan, widened(a.dtype))
+    assert function()(pack(a, b, padded[..., :-3], panels)) == 0
     np.testing.assert_array_equal(padded[..., :-3], expected)
     assert np.isnan(padded[..., -3:]).all()
 
@@ -76,7 +77,7 @@ def matrix(*shape, dtype=np.float32, transposed=False):
     return x.swapaxes(-1, -2) if transposed else x
 
 
-@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("dtype", [np.float32, np.float64, np.float16, ml_dtypes.bfloat16])
 @pytest.mark.parametrize(("m", "k", "n"), SHAPES)
 def test_every_layout_equals_numpy(m, k, n, dtype):
     for flip_a, flip_b in np.ndindex(2, 2):
@@ -84,6 +85,18 @@ def test_every_layout_equals_numpy(m, k, n, dtype):
             matrix(m, k, dtype=dtype, transposed=flip_a),
             matrix(k, n, dtype=dtype, transposed=flip_b),
         )
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64, ml_dtypes.bfloat16])
+@pytest.mark.parametrize(("m", "k", "n"), [(3, 5, 2), (77, 130, 301), (50, 1100, 520)])
+def test_an_operand_may_be_packed_beforehand(m, k, n, dtype):
+    b = matrix(k, n, dtype=dtype)
+    check(matrix(m, k, dtype=dtype), b, products.packed(b))
+
+
+def test_every_edge_of_a_tile():
+    for m, n in np.ndindex(14, 70):
+        check(matrix(m, 3), matrix(3, n, transposed=m % 2))
 
 
 def test_batches_may_broadcast_and_run_backwards():
@@ -145,27 +158,6 @@ def fork_while_busy():
     np.testing.assert_array_equal(c, a @ a)
 
 
-def load_quietly():
-    def state():
-        return os.listdir("/proc/self/task"), os.sched_getaffinity(0), dict(os.environ)
-
-    before = state()
-    runtime.address(False)
-    with open("/proc/self/maps") as maps:
-        assert "scipy_openblas32" not in maps.read()
-    runtime.address(True)
-    assert state() == before
-    assert "scipy_openblas32" not in sys.modules
-
-
-def share_a_loaded_blas():
-    import scipy_openblas32
-
-    scipy_openblas32.dll.scipy_openblas_set_num_threads(2)
-    multiply_many(1)
-    assert scipy_openblas32.dll.scipy_openblas_get_num_threads() == 2
-
-
 def in_new_process(scenario):
     subprocess.run(
         [sys.executable, __file__, scenario.__name__],
@@ -181,21 +173,6 @@ def test_python_threads_may_multiply_at_once():
 
 def test_a_child_forked_during_a_product_can_multiply():
     in_new_process(fork_while_busy)
-
-
-@linux_only
-def test_blas_loads_late_and_starts_no_threads():
-    in_new_process(load_quietly)
-
-
-def test_a_blas_that_the_program_loaded_keeps_its_threads():
-    in_new_process(share_a_loaded_blas)
-
-
-def test_missing_blas_is_explained(monkeypatch):
-    monkeypatch.setitem(sys.modules, "scipy_openblas32", None)
-    with pytest.raises(RefcompError, match="pip install scipy-openblas32"):
-        runtime._find_blas()
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from emitters.c import runtime, toolchain
+from emitters.c import cores, runtime, toolchain
 from refcomp.errors import RefcompError
 
 PATIENCE_SECONDS = 60
@@ -64,7 +64,7 @@ def function(name):
 
 def call(name, data, items=0, grain=1):
     data = np.array(data, np.int64, ndmin=1)
-    function(name)(struct.pack("PPqq", runtime.address(False), data.ctypes.data, items, grain))
+    function(name)(struct.pack("PPqq", runtime.address(), data.ctypes.data, items, grain))
     return data
 
 
@@ -111,7 +111,7 @@ def share_among_threads():
 
 
 def start_workers_lazily():
-    runtime.address(False)
+    runtime.address()
     before = set(os.listdir("/proc/self/task"))
     call("visit", np.zeros(10), 10, 10)
     assert set(os.listdir("/proc/self/task")) == before
@@ -169,14 +169,38 @@ def test_a_bad_thread_count_is_explained(setting, monkeypatch):
         runtime.thread_count()
 
 
-@pytest.mark.parametrize("size", [0, 1, 1000, 5 << 20])
-def test_scratch_is_aligned_and_reused(size):
+@pytest.mark.parametrize(
+    ("group", "files", "expected"),
+    [
+        ("0::/", {"cpu.max": "max 100000"}, 16),
+        ("0::/", {"cpu.max": "250000 100000"}, 3),
+        ("0::/", {"cpu.max": "9900000 100000"}, 16),
+        ("0::/a/b", {"a/b/cpu.max": "800000 100000", "a/cpu.max": "400000 100000"}, 4),
+        ("0::/hidden/outside", {"cpu.max": "10000 100000"}, 1),
+        ("0::/", {"cpu.max": "nonsense"}, 16),
+        ("3:cpu,cpuacct:/a", {"cpu,cpuacct/a/cpu.cfs_quota_us": "200000"}, 2),
+        ("3:cpu,cpuacct:/a", {"cpu,cpuacct/a/cpu.cfs_quota_us": "-1"}, 16),
+        ("", {}, 16),
+    ],
+)
+def test_threads_stay_within_a_control_groups_quota(group, files, expected, tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(16), raising=False)
+    files = {"cpu,cpuacct/a/cpu.cfs_period_us": "100000", **files}
+    texts = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
+    for name, text in {"proc/self/cgroup": group, **texts}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    assert cores.available(tmp_path) == expected
+
+
+@pytest.mark.parametrize("size", [0, 1, 1000, 40_000, 5 << 20])
+def test_scratch_is_aligned_and_large_blocks_are_reused(size):
     first, second = call("allocate", 0, size), call("allocate", 0, size)
     assert 0 != first != second != 0
     assert first % 64 == second % 64 == 0
     call("release", first)
-    assert call("allocate", 0, size) == first
-    call("release", first)
+    assert (third := call("allocate", 0, size)) == first or size <= 1000
+    call("release", third)
     call("release", second)
 
 

@@ -1,0 +1,72 @@
+"""`freeze=True`."""
+
+import numpy as np
+import pytest
+
+import refcomp as rc
+
+
+def whole_numbers(*shape):
+    return np.random.default_rng(shape).integers(-3, 4, shape).astype(np.float32)
+
+
+def test_what_follows_from_the_weights_is_folded(backend):
+    w, scale, b = whole_numbers(90, 70), whole_numbers(90, 1), whole_numbers(2, 90)
+
+    def layer(x):
+        return x @ (w * scale).T + b.sum(axis=0)
+
+    compiled, x = rc.compile(layer, backend=backend, freeze=True), whole_numbers(20, 70)
+    np.testing.assert_array_equal(compiled(x), layer(x))
+    graphs = compiled.explain(x).graphs
+    assert "multiply" in graphs["functional"] and "multiply" not in graphs["simplified"]
+
+
+@pytest.mark.parametrize("view", [np.s_[:, :], np.s_[3:, 5:], np.s_[::-1, ::2]])
+@pytest.mark.parametrize("dtype", [np.float32, np.float64, np.float16])
+def test_weights_are_packed_once_for_any_number_of_rows(view, dtype):
+    w = whole_numbers(60, 75).astype(dtype)
+
+    def layer(x):
+        return x @ w[view], w[1] * 1
+
+    compiled = rc.compile(layer, backend="c", freeze=True, dynamic=True)
+    for rows in (40, 7):
+        x = whole_numbers(rows, len(w[view])).astype(dtype)
+        for result, expected in zip(compiled(x), layer(x)):
+            np.testing.assert_array_equal(result, expected)
+    assert compiled.stats.compiles == 1
+    if view[1].step is None:
+        assert "is_b_packed = 1" in compiled.explain(x).source
+
+
+def test_a_change_in_place_is_not_seen_but_another_array_is():
+    w = np.ones(3)
+    frozen, plain = (rc.compile(lambda x: x + w, freeze=flag) for flag in (True, False))
+    assert frozen(0.0)[0] == plain(0.0)[0] == 1
+    w[:] = 2
+    assert (frozen(0.0)[0], plain(0.0)[0]) == (1, 2)
+    w = np.full(3, 3.0)
+    assert frozen(0.0)[0] == 3
+    assert frozen.stats.recompile_reasons == ["w is the array that was frozen"]
+
+
+def test_arguments_and_what_is_written_stay_inputs():
+    state = np.zeros(4)
+    half = state[:2]
+
+    @rc.compile(freeze=True)
+    def step(params):
+        state[:] += params["x"]
+        return half * 1
+
+    x = np.ones(4)
+    assert step({"x": x}).tolist() == [1, 1]
+    x *= 2
+    assert step({"x": x}).tolist() == [3, 3]
+    assert step.stats.compiles == 1
+
+
+def test_a_value_that_is_no_truth_value_is_refused():
+    with pytest.raises(TypeError, match="freeze must be True or False"):
+        rc.compile(freeze="yes")
