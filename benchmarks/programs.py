@@ -4,6 +4,7 @@ Each takes its array module first, so that the same text runs on torch and JAX. 
 place, so a program that does has a second, functional form.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -88,6 +89,83 @@ def tiny_call(xp, x, y):
     return 2 * x + y
 
 
+def add_transposed(xp, x, y):
+    return x + y.T
+
+
+def running_sum(xp, x):
+    return xp.cumsum(x, axis=1)
+
+
+def cosine(xp, x, y):
+    return (x * y).sum() / xp.sqrt((x * x).sum() * (y * y).sum())
+
+
+def log_sum_exp(xp, x):
+    peak = x.max()
+    return peak + xp.log(xp.exp(x - peak).sum())
+
+
+def column_range(xp, x):
+    return xp.amax(x, axis=0) - xp.amin(x, axis=0)
+
+
+def matrix_vector(xp, matrix, vector):
+    return matrix @ vector
+
+
+def vector_matrix(xp, vector, matrix):
+    return xp.tanh(vector @ matrix)
+
+
+def small_products(xp, left, right):
+    return left @ right
+
+
+def dense_layer(xp, x, weights, bias):
+    y = x @ weights.T + bias
+    return xp.where(y > 0, y, 0.01 * y)
+
+
+def shortest_paths(xp, lengths):
+    """Of two edges at most: a product in the min-plus algebra."""
+    return xp.amin(lengths[:, :, None] + lengths[None], axis=1)
+
+
+def embedding_bags(xp, table, words):
+    return table[words].mean(axis=1)
+
+
+def life(xp, cells):
+    rows = cells[:-2] + cells[1:-1] + cells[2:]
+    around = rows[:, :-2] + rows[:, 1:-1] + rows[:, 2:]
+    return (around == 3) | ((around == 4) & (cells[1:-1, 1:-1] == 1))
+
+
+def max_pool(xp, images):
+    count, height, width = images.shape
+    return xp.amax(images.reshape(count, height // 2, 2, width // 2, 2), axis=(2, 4))
+
+
+def fir_filter(xp, signal, taps):
+    length = signal.shape[0] - taps.shape[0] + 1
+    return sum(taps[k] * signal[k : k + length] for k in range(taps.shape[0]))
+
+
+def luminance(xp, pixels):
+    return 0.2126 * pixels[..., 0] + 0.7152 * pixels[..., 1] + 0.0722 * pixels[..., 2]
+
+
+def rotary(xp, x, cosines, sines):
+    first, second = x[..., :32], x[..., 32:]
+    halves = [first * cosines - second * sines, first * sines + second * cosines]
+    return xp.concatenate(halves, axis=-1)
+
+
+def minkowski(xp, x, y):
+    return (abs(x - y) ** 2.7).sum(axis=1) ** (1 / 2.7)
+
+
 class Data:
     """Seeded inputs, whose leading sizes follow a scale."""
 
@@ -121,6 +199,8 @@ class Program:
     # How many of the leading arguments it updates and returns.
     updates: int = 0
     functional: Callable | None = None
+    # From the inputs: the additions and multiplications, where those and not memory are the limit.
+    operations: Callable[..., int] = lambda *inputs: 0
 
     @property
     def name(self):
@@ -137,6 +217,14 @@ def transformer_inputs(data):
     return [data.batch(512, 512), *(data.weights(*shape) for shape in shapes)]
 
 
+def product_operations(left, right, *_):
+    return 2 * left.size * right.size // left.shape[-1] // math.prod(left.shape[:-2])
+
+
+def transformer_operations(x, *weights):
+    return 2 * len(x) * (sum(each.size for each in weights) + 2 * x.size)
+
+
 PROGRAMS = [
     Program(activation_chain, lambda data: [data.batch(4096, 1024), data.normal(1024)]),
     Program(softmax, lambda data: [data.batch(4096, 1000)]),
@@ -144,13 +232,57 @@ PROGRAMS = [
     Program(column_variance, lambda data: [data.batch(16_384, 300)]),
     Program(great_circle, lambda data: [data.angles(2_000_000), data.angles(2_000_000)]),
     Program(stencil, lambda data: [data.batch(2000, 2000)], 1, functional_stencil),
-    Program(n_body, lambda data: [data.batch(1500, 3), abs(data.batch(1500))]),
+    Program(
+        n_body,
+        lambda data: [data.batch(1500, 3), abs(data.batch(1500))],
+        operations=lambda _, masses: 18 * len(masses) ** 2,
+    ),
     Program(
         nearest_centre,
         lambda data: [data.grid_points(data.rows(30_000), 16), data.grid_points(48, 16)],
+        operations=lambda points, centres: 3 * points.size * len(centres),
     ),
     Program(adam, adam_inputs, updates=3),
-    Program(matmul, lambda data: [data.batch(1024, 1024), data.weights(1024, 1024)]),
-    Program(transformer_block, transformer_inputs),
+    Program(
+        matmul,
+        lambda data: [data.batch(1024, 1024), data.weights(1024, 1024)],
+        operations=product_operations,
+    ),
+    Program(transformer_block, transformer_inputs, operations=transformer_operations),
     Program(tiny_call, lambda data: [data.normal(8), data.normal(8)]),
+    Program(add_transposed, lambda data: [data.batch(2048, 2000), data.batch(2048, 2000).T.copy()]),
+    Program(running_sum, lambda data: [data.batch(512, 8000)]),
+    Program(cosine, lambda data: [abs(data.batch(8_000_000)), abs(data.batch(8_000_000))]),
+    Program(log_sum_exp, lambda data: [data.batch(16_000_000)]),
+    Program(column_range, lambda data: [data.batch(4096, 4000)]),
+    Program(matrix_vector, lambda data: [data.batch(4096, 4096), data.normal(4096)]),
+    Program(vector_matrix, lambda data: [data.batch(4096) / 64, data.batch(4096, 4096)]),
+    Program(small_products, lambda data: [data.batch(20_000, 8, 8), data.batch(20_000, 8, 8)]),
+    Program(
+        dense_layer,
+        lambda data: [data.batch(4096, 128), data.weights(1024, 128), data.normal(1024)],
+        operations=product_operations,
+    ),
+    Program(
+        shortest_paths,
+        lambda data: [abs(data.batch(320, data.rows(320)))],
+        operations=lambda lengths: 2 * len(lengths) ** 3,
+    ),
+    Program(
+        embedding_bags,
+        lambda data: [
+            data.normal(20_000, 128),
+            data.random.integers(0, 20_000, (data.rows(4096), 32)),
+        ],
+    ),
+    Program(life, lambda data: [data.random.integers(0, 2, (data.rows(4096), 4096), np.uint8)]),
+    Program(max_pool, lambda data: [data.batch(256, 128, 128)]),
+    Program(
+        fir_filter,
+        lambda data: [data.batch(2_000_000), data.normal(24)],
+        operations=lambda signal, taps: 2 * signal.size * taps.size,
+    ),
+    Program(luminance, lambda data: [data.batch(1080, 1920, 3)]),
+    Program(rotary, lambda data: [data.batch(64, 1024, 64), *data.normal(2, 1024, 32)]),
+    Program(minkowski, lambda data: [data.batch(4096, 256).astype(np.float64) for _ in "xy"]),
 ]
