@@ -168,8 +168,9 @@ def functions(code: str, arity: int) -> dict[str, Any]:
     *statements, result = code.split("; ")
     body = code if "\n" in code else "\n".join([*statements, f"return {result}"])
     body = textwrap.indent(textwrap.dedent(body).strip(), "    ")
+    imports = IMPORTS + "import scipy.special\n" * ("scipy." in code)
     return load(
-        f"{IMPORTS}import refcomp as rc\n\n\ndef op({', '.join('xyz'[:arity])}):\n{body}\n\n\n"
+        f"{imports}import refcomp as rc\n\n\ndef op({', '.join('xyz'[:arity])}):\n{body}\n\n\n"
         "def each_case(cases):\n    return [op(*operands) for operands in cases]\n"
     )
 

@@ -136,6 +136,13 @@ TRANSCENDENTALS = (
     Op("np.log10(x)", one, TRANSCENDENTAL),
     Op("np.log1p(x)", one, TRANSCENDENTAL),
     Op("np.cbrt(x)", one, TRANSCENDENTAL),
+    Op(  # SciPy has no loop for long double
+        "scipy.special.erf(x)",
+        one,
+        TRANSCENDENTAL,
+        FULL_FLOATS,
+        expected="scipy.special.erf(x.astype(float) if x.itemsize > 8 else x)",
+    ),
     Op("np.sin(x)", one, TRANSCENDENTAL),
     Op("np.cos(x)", one, TRANSCENDENTAL),
     Op("np.tan(x)", one, TRANSCENDENTAL),

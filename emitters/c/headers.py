@@ -60,7 +60,7 @@ _FAMILIES = (
         needs=("floating",),
     ),
     _Family("cube_root", _FLOATS, unary="cbrt", needs=("floating", "exponential", "logarithm")),
-    _Family("power", _FLOATS, binary="power", needs=("floating",)),
+    _Family("power", _FLOATS, binary="power", needs=("floating", "exponential", "logarithm")),
     _Family("ldexp", _FLOATS, others="ldexp"),
     _Family("half", _HALVES, others="widen narrow"),
 )
@@ -80,9 +80,9 @@ _CALLS = {
 }
 
 
-def is_vectorised(op: str, type_name: str) -> bool:
+def is_vectorised(op: str) -> bool:
     """False if the vector form of this function only loops over its lanes."""
-    return op not in ("fmod", "gcd") and (op, type_name) != ("power", "f64")
+    return op not in ("fmod", "gcd")
 
 
 def preamble(functions: Iterable[tuple[str, str, int]], lanes: Iterable[int]) -> str:

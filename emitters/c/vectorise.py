@@ -13,7 +13,6 @@ from dataclasses import dataclass, field
 from emitters.c.headers import is_vectorised
 from emitters.c.sizes import most_turns
 from refcomp.ir import ops
-from refcomp.ir.types import short_name
 from refcomp.schedule.estimates import operation_cost
 from refcomp.schedule.fusion import trips
 from refcomp.schedule.loops import (
@@ -176,6 +175,4 @@ def _recurrence_cost(expr: Recurrence, lanes: Lanes | None) -> float:
 
 
 def _is_lane_by_lane(expr: Apply) -> bool:
-    return isinstance(expr.op, ops.Ufunc) and not is_vectorised(
-        expr.op.name, short_name(expr.dtype)
-    )
+    return isinstance(expr.op, ops.Ufunc) and not is_vectorised(expr.op.name)

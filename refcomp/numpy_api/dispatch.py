@@ -5,6 +5,7 @@ from __future__ import annotations
 import enum
 import functools
 import inspect
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -43,6 +44,11 @@ def is_scalar_type(function: Any) -> bool:
     return isinstance(function, type) and issubclass(function, np.generic)
 
 
+def is_erf(function: Any) -> bool:
+    """Whether it is SciPy's. SciPy is no dependency, and takes longer to import than refcomp."""
+    return function is getattr(sys.modules.get("scipy.special"), "erf", is_erf)
+
+
 def call(recorder: Recorder, function: Function, args: tuple[Any, ...], kwargs: Any) -> Any:
     args, kwargs = tuple(map(_unwrapped, args)), {k: _unwrapped(x) for k, x in kwargs.items()}
     takes_scalars = isinstance(function, np.ufunc) or is_scalar_type(function)
@@ -54,6 +60,8 @@ def call(recorder: Recorder, function: Function, args: tuple[Any, ...], kwargs: 
         function, args = getattr(np.ufunc, function.__name__), (ufunc, *args)
     elif is_scalar_type(function):
         function, args = np.generic, (function, *args)
+    elif is_erf(function):
+        function, args = np.ufunc.__call__, (function, *args)
     if (lowering := lowerings.get(function)) is None:
         return evaluate_now(recorder, function, *args, **kwargs)
     try:

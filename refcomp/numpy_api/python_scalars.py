@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from refcomp.errors import RefcompError
+from refcomp.ir import ops
 from refcomp.ir.ops.elementwise import COMPARISONS
 from refcomp.ir.terms import Term
 from refcomp.ir.types import BOOL, FLOAT64, INT64, Kind, is_float
@@ -120,6 +121,9 @@ def call_math(recorder: Recorder, function: Any, *args: Any) -> Any:
         return to_python(args[0], function)
     if function is math.log and len(args) == 2:
         return call_math(recorder, math.log, args[0]) / call_math(recorder, math.log, args[1])
+    if function is math.erf and len(args) == 1:
+        x = operand(recorder, to_python(args[0], float)).term
+        return new(x.emit(ops.Erf(), x), kind=Kind.PYTHON)
     if function not in _MATH or len(args) != _MATH[function].nin:
         raise RefcompError(
             f"math.{function.__name__} is not supported on a number that is computed at run time.",

@@ -13,7 +13,7 @@ from refcomp.ir.ops.elementwise import COMPARISONS
 from refcomp.ir.terms import Term
 from refcomp.ir.types import BOOL, FLOAT64, DType, Kind
 from refcomp.numpy_api.broadcasting import are_equal, broadcast_shapes, fitted
-from refcomp.numpy_api.dispatch import call, on_host
+from refcomp.numpy_api.dispatch import call, is_erf, on_host
 from refcomp.numpy_api.recorder import Recorder
 from refcomp.numpy_api.traced import (
     HostScalar,
@@ -107,6 +107,8 @@ def _compute(
         is_negative = terms[1] < 0 if condition is None else (terms[1] < 0) & condition
         message = "Integers to negative integer powers are not allowed."
         operands[0].recorder.check(~is_negative.reduce(np.bitwise_or), ValueError, message)
+    if is_erf(ufunc):
+        return [terms[0].emit(ops.Erf(), *terms)]
     return [terms[0].emit(ops.Ufunc(ufunc, k), *terms) for k in range(ufunc.nout)]
 
 
@@ -137,6 +139,12 @@ def side_of_range(number: int, low: int, high: int) -> int:
 
 
 lowerings.update({ufunc: functools.partial(apply_ufunc, ufunc) for ufunc in UFUNCS})
+
+
+@lowers(np.ufunc.__call__)
+def other_ufunc(recorder: Recorder, ufunc: np.ufunc, *args: Any, **options: Any) -> Any:
+    """One from outside NumPy that `_compute` knows."""
+    return apply_ufunc(ufunc, recorder, *args, **options)
 
 
 @lowers(np.ufunc.outer)

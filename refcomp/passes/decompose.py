@@ -15,6 +15,7 @@ from refcomp.ir.types import BOOL, FLOAT32, INT32, INT64, DType, is_float, is_ha
 from refcomp.passes import decompose_floats as floats
 from refcomp.passes import decompose_integers as integers
 from refcomp.passes.decompose_casts import convert
+from refcomp.passes.decompose_erf import erf
 from refcomp.shapes.affine import Size, bounds, product
 from refcomp.shapes.guesses import typical
 
@@ -66,6 +67,8 @@ def decompose(graph: Graph, is_library_product: Callable[[DType, int, int, int],
                 new = _constant_power(terms[0], n)
             case ops.Ufunc(ufunc, output):
                 new = _ufunc(ufunc, output, terms).broadcast_to(node.result.shape)
+            case ops.Erf():
+                new = erf(terms[0])
             case ops.Cast(dtype):
                 new = convert(terms[0], dtype)
             case ops.Matmul(dtype):

@@ -30,6 +30,8 @@ TINY_AXIS = 4
 
 
 def operation_cost(op: ops.Pointwise) -> int:
+    if isinstance(op, ops.Erf):
+        return FUNCTION_COST
     if not isinstance(op, ops.Ufunc):
         return 0 if isinstance(op, ops.Copy) else 1
     if op.ufunc in _CHEAP or op.ufunc.types[0].endswith("?"):

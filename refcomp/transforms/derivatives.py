@@ -145,6 +145,8 @@ def pointwise(node: Node, position: int, g: Term, primal: Primal, is_reverse: bo
         case ops.Ufunc(ufunc) if ufunc in RULES:
             rule = RULES[ufunc][position]
             return rule(g, primal) if rule else None
+        case ops.Erf():
+            return g * ((-(primal(0) * primal(0))).call(np.exp) * (2 / math.sqrt(math.pi)))
         case ops.Select():
             return primal(0).select(*((g, 0) if position == 1 else (0, g)))
         case ops.Cast(dtype):

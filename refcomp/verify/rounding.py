@@ -138,7 +138,7 @@ class Disturbed(Walk):
             is_open = node.result in self.inexact
             return self._moved(None, result, _ulp(result) * (result != 0)) if is_open else result
         match op:
-            case ops.Ufunc() if op.name not in _EXACT:
+            case ops.Ufunc() | ops.Erf() if op.name not in _EXACT:
                 error = FUNCTION_ULPS * _ulp(result)
             case ops.SquaredDeviations():
                 error = self._deviations_error(op, operands[0], result)

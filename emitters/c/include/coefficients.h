@@ -69,6 +69,11 @@ static const f64 rc_log_f64[] = {
     0x1.5555555555593p-1, 0x1.999999997f852p-2, 0x1.2492494243592p-2, 0x1.c71c51c2158c2p-3,
     0x1.74664e67d251p-3, 0x1.39a0154a4c7a1p-3, 0x1.2f16ca30d49f8p-3
 };
+/* 2 arctanh(x) = 2x + 2x^3 / 3 + x^5 P(x^2), within 2^-65.3 */
+static const f64 rc_long_log_f64[] = {
+    0x1.9999999999b36p-2, 0x1.2492492457171p-2, 0x1.c71c722e7cd31p-3, 0x1.745ce9803a38fp-3,
+    0x1.3b1efe8ad469ap-3, 0x1.0f7e2c7b658bfp-3, 0x1.0e534bfc74031p-3
+};
 /* sin(x) = x + x^3 P(x^2), within 2^-57.8 */
 static const f64 rc_sin_f64[] = {
     -0x1.5555555555547p-3, 0x1.111111110f5c6p-7, -0x1.a01a019bb7cf4p-13, 0x1.71de35275907fp-19,

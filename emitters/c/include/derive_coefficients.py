@@ -1,7 +1,11 @@
-"""Prints coefficients.h. Needs mpmath, and is run by hand when a polynomial has to change."""
+"""Prints coefficients.h or, given `erf`, the tables of refcomp/passes/decompose_erf.py.
+
+It needs mpmath, and is run by hand when a polynomial has to change.
+"""
 
 from __future__ import annotations
 
+import sys
 import textwrap
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -90,6 +94,15 @@ POLYNOMIALS: list[tuple[str, str, Callable[[Real], Real], int, float, float, tup
         0.0295,
         (3, 7),
     ),
+    (
+        "long_log",
+        "2 arctanh(x) = 2x + 2x^3 / 3 + x^5 P(x^2)",
+        lambda square: (odd(lambda x: 2 * mp.atanh(x), 2)(square) - mp.mpf(2) / 3) / square,
+        2,
+        0,
+        0.0295,
+        (0, 7),
+    ),
     ("sin", "sin(x) = x + x^3 P(x^2)", odd(mp.sin), 1, 0, 0.63, (3, 6)),
     (
         "cos",
@@ -135,12 +148,34 @@ def declarations(type_name: str) -> Iterator[str]:
     short = bits - (20 if is_double else 10)
     yield table("half_pi_short_parts", type_name, split(mp.pi / 2, short, short, short, bits))
     for name, form, target, power, low, high, terms in POLYNOMIALS:
+        if not terms[is_double]:
+            continue
         coefficients, error = minimax(target, power, mp.mpf(low), mp.mpf(high), terms[is_double])
         yield f"/* {form}, within 2^{float(mp.log(error, 2)):.1f} */"
         yield table(name, type_name, coefficients)
 
 
-if __name__ == "__main__":
+def erf_tables() -> Iterator[list[float]]:
+    """Near zero and far from it, for f32 and then for f64."""
+
+    def near(square: Real) -> Real:
+        return mp.erf(mp.sqrt(square)) / mp.sqrt(square) - 1
+
+    def far(t: Real) -> Real:
+        return mp.erfc(2 / t - 2) * mp.exp((2 / t - 2) ** 2)
+
+    # The twelfth power stands in for e^(-x^2), by which the error of `far` is multiplied.
+    for bits, near_terms, far_terms, end in [(24, 7, 6, 4), (53, 12, 14, 6)]:
+        for coefficients, _ in (
+            minimax(near, 0, mp.mpf(0), mp.mpf(1), near_terms),
+            minimax(far, 12, mp.mpf(2) / (2 + end), mp.mpf(2) / 3, far_terms),
+        ):
+            yield [float(rounded(each, bits)) for each in coefficients]
+
+
+if __name__ == "__main__" and sys.argv[1:] == ["erf"]:
+    print(*erf_tables(), sep="\n")
+elif __name__ == "__main__":
     print("/* Printed by derive_coefficients.py. Polynomials list the lowest power first. */")
     print('#pragma once\n#include "base.h"')
     for name in PRECISION:

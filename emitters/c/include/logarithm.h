@@ -1,8 +1,8 @@
 /* Template: logarithms and the inverse hyperbolic functions. */
 #include "coefficients.h"
 
-/* Writes a positive, finite x as 2^n * m, where sqrt(1/2) <= m < sqrt(2), and returns ln(m). */
-RC_INLINE V F(split_log)(V x, V *n) {
+/* Writes a positive, finite x as 2^n * m, where sqrt(1/2) <= m < sqrt(2), and returns m. */
+RC_INLINE V F(split_exponent)(V x, V *n) {
     const T boost = BY_WIDTH(0x1p23, 0x1p52);
     MASK is_subnormal = x < SMALLEST_NORMAL;
     x = SELECT(is_subnormal, x * boost, x);
@@ -13,9 +13,13 @@ RC_INLINE V F(split_log)(V x, V *n) {
     V m = FROM_BITS(TO_BITS(x) - (exponent << MANTISSA_BITS) + one);
     V offset = SELECT(is_subnormal, SPLAT(ROUNDER + BIAS + MANTISSA_BITS), SPLAT(ROUNDER + BIAS));
     *n = FROM_BITS(exponent | TO_BITS(SPLAT(ROUNDER))) - offset;
+    return m;
+}
 
+/* The same, but returns ln(m). */
+RC_INLINE V F(split_log)(V x, V *n) {
     /* ln(1 + f) = 2 arctanh(s), and 2s = f - sf, which leaves the exact f as the leading term. */
-    V f = m - 1, s = f / (m + 1), square = s * s;
+    V m = F(split_exponent)(x, n), f = m - 1, s = f / (m + 1), square = s * s;
     return F(multiply_add)(s, F(multiply_add)(square, POLYNOMIAL(log, square), -f), f);
 }
 

@@ -3,7 +3,7 @@
 from refcomp.ir.ops.control import Bind, Cond, Control, Loop
 from refcomp.ir.ops.creation import Constant, Empty, Iota, SizeOf
 from refcomp.ir.ops.effects import Check, Commit, Raise, Write, WriteAt
-from refcomp.ir.ops.elementwise import Bitcast, Cast, Copy, Hold, Pointwise, Select, Ufunc
+from refcomp.ir.ops.elementwise import Bitcast, Cast, Copy, Erf, Hold, Pointwise, Select, Ufunc
 from refcomp.ir.ops.indexing import Gather, Nonzero, Scatter, Update, View
 from refcomp.ir.ops.markers import Again, Checkpoint, Hook, OnGrad, RunHook, StopGradient
 from refcomp.ir.ops.matmul import Matmul
@@ -32,6 +32,7 @@ __all__ = [
     "Constant",
     "Copy",
     "Empty",
+    "Erf",
     "Gather",
     "Hold",
     "Iota",

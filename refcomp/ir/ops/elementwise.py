@@ -6,13 +6,14 @@ Operands broadcast, but are never converted: every change of dtype is a `Cast`.
 from __future__ import annotations
 
 import functools
+import math
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from refcomp.ir.graph import Op
-from refcomp.ir.types import BOOL, DType, Type
+from refcomp.ir.types import BOOL, FLOAT32, FLOAT64, DType, Type
 from refcomp.shapes.affine import Shape, Size
 
 COMPARISONS = (np.less, np.less_equal, np.greater, np.greater_equal, np.equal, np.not_equal)
@@ -63,6 +64,18 @@ class Ufunc(Pointwise):
 @functools.cache
 def _loop(ufunc: np.ufunc, dtypes: tuple[DType, ...]) -> tuple[DType, ...]:
     return ufunc.resolve_dtypes((*dtypes, *[None] * ufunc.nout))
+
+
+@dataclass(frozen=True)
+class Erf(Pointwise):
+    """The error function, for which NumPy has no ufunc."""
+
+    def result_dtype(self, *dtypes: DType) -> DType:
+        assert dtypes[0] in (FLOAT32, FLOAT64)
+        return dtypes[0]
+
+    def evaluate(self, *operands: Any) -> Any:
+        return np.vectorize(math.erf, [operands[0].dtype])(operands[0])
 
 
 @dataclass(frozen=True)

@@ -206,6 +206,27 @@ def test_round_results_are_exact(type_name, compiler):
         assert run(entry, op, np.array([x], dtype)) == 1
 
 
+@each_compiler
+def test_powers_that_float64_can_hold_are_exact(compiler):
+    cases = [(x, n) for x in range(2, 3000) for n in range(54) if x**n < 2**53]
+    cases += [(10, n) for n in range(23)] + [(2, n) for n in range(-1074, 1024)]
+    x, n = np.array(cases, float).T
+    powers = np.array([float(x**n) for x, n in cases])
+    entry, roots = module(compiler, "f64", None), np.arange(1.0, 20_000)
+    assert_same_bits(run(entry, "power", x, n), powers)
+    assert_same_bits(run(entry, "power", roots**2, np.full_like(roots, 1.5)), roots**3)
+
+
+@each_compiler
+def test_a_power_is_accurate_up_to_the_ends_of_the_range(compiler):
+    """There a thousandth of an ulp in the logarithm is one ulp in the result."""
+    rng = np.random.default_rng(0)
+    x = np.concatenate([rng.uniform(0.5, 2, 50_000), 1 + rng.normal(0, 1e-9, 5000)])
+    y = rng.uniform(-708, 709, len(x)) / np.log(x)
+    actual = run(module(compiler, "f64", None), "power", x, y)
+    assert errors_in_ulp(actual, x.astype(np.longdouble) ** y).max() <= 2
+
+
 @each_type
 def test_a_function_brings_its_own_dependencies(type_name):
     for op in ("sqrt", "exp", "log", "tan", "arctan2", "cbrt", "power", "ldexp"):
