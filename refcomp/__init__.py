@@ -1,6 +1,7 @@
 """refcomp compiles NumPy code as it is, to C for the CPU and to Triton for the GPU."""
 
 from refcomp.control_flow import associative_scan, check, cond, fori_loop, scan, while_loop
+from refcomp.emitter import load_default as _load_default_emitter
 from refcomp.errors import RefcompError, VerificationError
 from refcomp.ir.graph import Graph
 from refcomp.runtime.compiled import compile, trace
@@ -16,6 +17,8 @@ from refcomp.runtime.transforms import (
     vmap,
 )
 from refcomp.trees import register_pytree
+
+_load_default_emitter()
 
 __version__ = "0.1.0"
 

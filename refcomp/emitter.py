@@ -94,6 +94,12 @@ def find_emitter(name: str) -> Emitter:
     return _installed(name, tuple(sys.path))
 
 
+def load_default() -> None:
+    """Import the C emitter along with the rest of the compiler, so that no first call does."""
+    with contextlib.suppress(RefcompError):  # the first call raises it again, with the user's line
+        find_emitter("c")
+
+
 @functools.cache  # reading every package's metadata takes longer than a small compilation
 def _installed(name: str, search_path: tuple[str, ...]) -> Emitter:
     from importlib import metadata  # 55 ms, so only for a name that is not built in

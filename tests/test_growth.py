@@ -35,7 +35,7 @@ def test_three_times_the_operations_take_about_three_times_the_calls(kind, tmp_p
 
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_a_long_host_program_is_right_without_the_optimiser(dynamic, tmp_path):
-    body = ["    x = np.abs(x @ w - 1)"] * 105 + ["    return x"]
+    body = ["    x = np.abs(x @ w - 1)"] * 205 + ["    return x"]
     function = define(tmp_path, ["def f(x, w):", *body])
     arguments = np.arange(256.0).reshape(16, 16), np.eye(16)[::-1].copy()
     compiled = rc.compile(function, backend="c", dynamic=dynamic)

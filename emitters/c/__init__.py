@@ -21,6 +21,9 @@ DEVICES = ("cpu",)
 DYNAMIC = True
 TARGET = CPU
 
+# About 0.15 s of GCC's time. Starting it once more and linking take 0.04 s.
+_UNIT_CHARACTERS = 16_000
+
 
 def emit(graph: Graph, options: Options) -> Module:
     prepared = prepare(graph, CPU)
@@ -32,10 +35,24 @@ def emit(graph: Graph, options: Options) -> Module:
     host = write_host(program, written, needs)
     kernels = [KernelText(kernel.name, each.source) for kernel, each in written.items()]
     preamble = headers.preamble(needs.functions, needs.lanes)
-    source = "\n".join(
-        [preamble, *needs.wrappers.values(), *(kernel.source for kernel in kernels), host]
-    )
+    source = "\n".join([preamble, *needs.wrappers.values(), *_in_units(kernels, host)])
     stages = {"prepared": prepared, "scheduled": program}
     return Module(
         functools.partial(load, program, source), source, kernels, program.peak_bytes, stages
     )
+
+
+def _in_units(kernels: list[KernelText], host: str) -> list[str]:
+    """The functions. Many are marked off into units, which several cores can compile."""
+    texts = [kernel.source for kernel in kernels]
+    if sum(map(len, texts)) < 2 * _UNIT_CHARACTERS:
+        return [*texts, host]
+    declarations = [text.partition(" {")[0] + ";" for text in texts]
+    parts, length = [], _UNIT_CHARACTERS
+    for text in texts:
+        if length >= _UNIT_CHARACTERS:
+            parts.append(toolchain.NEW_UNIT)
+            length = 0
+        parts.append(text)
+        length += len(text)
+    return [*parts, toolchain.NEW_UNIT, *declarations, host]

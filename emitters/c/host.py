@@ -37,6 +37,8 @@ class _HostWriter(StepWriter):
         code.line("")
         if self._is_long_list_of_calls():
             code.line("RC_UNOPTIMISED")
+        elif interface.has_loops(program):
+            code.line("RC_VECTORISED")
         with code.block(
             f"int {interface.ENTRY}(const struct rc_values *given, const struct rc_arrays *arrays)"
         ):

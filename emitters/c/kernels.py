@@ -5,10 +5,11 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
+from emitters.c import tiles
 from emitters.c.loops import LoopWriter
 from emitters.c.sizes import extent_of, grouped
-from emitters.c.spelling import CNamer, Needs, stored_type
-from emitters.c.vectorise import choose, work
+from emitters.c.spelling import CNamer, Needs, Spelling, stored_type
+from emitters.c.vectorise import Lanes, choose, work
 from refcomp.schedule.estimates import FUNCTION_COST, operation_cost
 from refcomp.schedule.fusion import trips
 from refcomp.schedule.loops import Apply, Expr, Kernel, Role, Store, statements
@@ -27,7 +28,9 @@ class WrittenKernel:
 
 class KernelWriter(LoopWriter):
     def __init__(self, kernel: Kernel, needs: Needs, vector_bytes: int) -> None:
-        namer = CNamer("context", "arguments", "begin", "end", "item", "first", "last")
+        namer = CNamer(
+            "context", "arguments", "begin", "end", "item", "first", "last", "top", "tile"
+        )
         super().__init__(kernel, choose(kernel, vector_bytes), needs, namer)
         large = {x for x in statements(kernel.body) if isinstance(x, Apply) and _is_large(x)}
         if len(large) > _MAX_INLINED:
@@ -57,41 +60,69 @@ class KernelWriter(LoopWriter):
         """Loop over the items, and say how many there are.
 
         An item is a stretch of one axis, the vectorised or else the last, at one point of the rest.
-        In an epilogue it is a row, and the product says which stretch.
+        In a transpose it has several rows. In an epilogue it is a row, and the product says which stretch.
         """
         grid, lanes, code = self.kernel.grid, self.choice.grid, self.code
         looped, step = (lanes.axis, lanes.count) if lanes else (grid[-1], 1)
-        length, is_epilogue = (
-            _stretch(step, self.choice.cost / trips(grid)),
-            self.kernel.is_epilogue,
-        )
-        counts = [extent_of(axis) for axis in grid]
-        stretches = 1 if is_epilogue else (extent_of(looped) + length - 1) // length
-        counts[grid.index(looped)] = stretches
+        is_epilogue, across = self.kernel.is_epilogue, tiles.crossing_axis(self.kernel, looped)
+        length = tiles.WIDTH if across else _stretch(step, self.choice.cost / trips(grid))
+        counts = {axis: extent_of(axis) for axis in grid}
+        counts[looped] = 1 if is_epilogue else (counts[looped] + length - 1) // length
+        if across:
+            counts[across] = (counts[across] + tiles.HEIGHT - 1) // tiles.HEIGHT
         with code.block("for (i64 item = begin; item < end; item++)"):
             for k, axis in enumerate(grid):
-                inner, digit = product(counts[k + 1 :]), "item"
+                inner, digit = product(counts[each] for each in grid[k + 1 :]), "item"
                 digit += f" / {grouped(self.index(inner))}" * (inner != 1)
-                digit += f" % {grouped(self.index(counts[k]))}" * (k > 0)
-                if axis != looped:
+                digit += f" % {grouped(self.index(counts[axis]))}" * (k > 0)
+                if axis == across:
+                    code.line(f"const i64 top = {digit} * {tiles.HEIGHT};")
+                elif axis != looped:
                     code.line(f"const i64 {self.axes[axis]} = {digit};")
-                elif stretches != 1:
+                elif counts[axis] != 1:
                     code.line(f"const i64 first = {digit} * {length}, last = first + {length};")
-            self._hoist(looped)
-            is_cut, full = is_epilogue or stretches != 1, self._full(looped, step)
-            if full != "0":
-                bounds = ("first", f"RC_MIN(last, {full})") if is_cut else ("0", full)
+            self._hoist({looped, across})
+            is_cut, full = is_epilogue or counts[looped] != 1, self._full(looped, step)
+            bounds = ("first", f"RC_MIN(last, {full})") if is_cut else ("0", full)
+            stages = tiles.stages(self.kernel.body, self.scope.names) if lanes else []
+            if full != "0" and lanes and not across and len(stages) > 1:
+                self._in_stages(stages, lanes, *bounds)
+            elif full != "0":
                 with self._turns(looped, lanes, *bounds):
-                    self._body(self.kernel.body)
+                    self._column(across)
             if lanes and extent_of(looped) % step:
                 with self._last_turn(lanes, full, [f"last > {full}"] * is_cut):
-                    self._body(self.kernel.body)
-        return product(counts)
+                    self._column(across)
+        return product(counts.values())
 
-    def _hoist(self, axis: Symbol) -> None:
-        """Compute now what does not depend on `axis`. C cannot, as a store might change it."""
+    def _column(self, across: Symbol | None) -> None:
+        """The body, once or for each row of a tile."""
+        if not across:
+            return self._body(self.kernel.body)
+        bottom = f"RC_MIN(top + {tiles.HEIGHT}, {self.index(extent_of(across))})"
+        with self._turns(across, None, "top", bottom):
+            self._body(self.kernel.body)
+
+    def _in_stages(self, stages: list[tiles.Stage], lanes: Lanes, start: str, stop: str) -> None:
+        code, length, name = self.code, tiles.TURNS * lanes.count, self.axes[lanes.axis]
+        turn, arrays = f"(u64)({name} - tile) / {lanes.count}", {}
+        with code.block(f"for (i64 tile = {start}; tile < {stop}; tile += {length})"):
+            for stage in stages:
+                for expr in stage.gives:
+                    arrays[expr] = self.namer.fresh(f"{expr.name or 'kept'}_tile")
+                    kind = Spelling(self.needs, lanes).type(expr.dtype)
+                    code.line(f"{kind} {arrays[expr]}[{tiles.TURNS}];")
+                with self._turns(lanes.axis, lanes, "tile", f"RC_MIN(tile + {length}, {stop})"):
+                    for expr in stage.takes:
+                        self.declare(expr, f"{arrays[expr]}[{turn}]")
+                    self._body(stage.body)
+                    for expr in stage.gives:
+                        code.line(f"{arrays[expr]}[{turn}] = {self.scope.names[expr]};")
+
+    def _hoist(self, axes: set[Symbol | None]) -> None:
+        """Compute now what does not depend on `axes`. C cannot, as a store might change it."""
         for item in self.kernel.body:
-            if isinstance(item, Expr) and axis not in item.free:
+            if isinstance(item, Expr) and axes.isdisjoint(item.free):
                 if all(operand in self.scope.names for operand in item.inputs):
                     self.define(item)
 

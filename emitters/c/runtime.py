@@ -20,8 +20,8 @@ from refcomp.emitter import Expected
 
 # Built as one unit, in which each file uses those before it.
 _SOURCES = ("pool.c", "scratch.c", "signals.c", "python.c", "exports.c")
-# Every first call on a machine waits for this build, and little of its time is spent in this code.
-_FLAGS = ("-O1", "-pthread")
+# The first call on a machine waits for this build, which takes 70 ms, or 107 at -O1.
+_FLAGS = ("-O0", "-pthread")
 
 _ALIGNED, _WRITEABLE = 0x100, 0x400  # among an array's flags
 _SET_HANDLER = 304  # the place of PyDataMem_SetHandler in NumPy's table of functions
@@ -56,7 +56,7 @@ def _native() -> Native:
 @functools.cache
 def _start() -> Native:
     threads = thread_count()
-    entry = toolchain.build("#define _GNU_SOURCE\n" + toolchain.native_source(_SOURCES), _FLAGS)
+    entry = toolchain.build(toolchain.native_source(_SOURCES), _FLAGS)
     # Workers and daemon threads run the library's code even while the interpreter shuts down.
     start = toolchain.load(entry, "rc_start", for_good=True)
     found = array("Q", [0] * len(Native._fields))

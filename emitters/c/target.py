@@ -36,4 +36,6 @@ CPU = Target(
     host_loads=True,
     has_epilogues=True,
     product_widens=True,
+    colliding_bytes=4096,
+    has_online_softmax=True,
 )

@@ -19,6 +19,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, cast
 
+from emitters.c.cores import at_once, available
 from refcomp.errors import RefcompError
 from refcomp.runtime import cache
 
@@ -51,6 +52,10 @@ _CPU_FIELDS = {
     *("CPU implementer", "CPU part", "Features"),
     *("cpu", "isa"),
 }
+
+# What comes before the first of these lines is common to the units after each, which may be
+# compiled apart.
+NEW_UNIT = "\n/* A unit of compilation. */\n"
 
 # Enough of a compiler's complaints to show the first error in its context.
 _DIAGNOSTIC_LINES = 30
@@ -155,6 +160,11 @@ def vector_bytes() -> int:
 
 @functools.cache
 def _vector_bytes(compiler: _Compiler) -> int:
+    # Where base.h's answer is plain, asking would only add a tenth to a first compilation.
+    features = set(_describe_cpu().split())
+    if compiler.command[1:] == (*_FLAGS, "-march=native") and "avx2" in features:
+        return 64 if features >= {"avx512f", "avx512bw", "avx512dq", "avx512vl"} else 32
+
     def ask() -> bytes:
         output = compiler.run(["-E", "-P", "-x", "c", "-"], '#include "base.h"\nRC_VECTOR_BYTES')
         if not (width := output.strip()[-2:]).isdigit():
@@ -176,7 +186,18 @@ def build(source: str, linking: Sequence[str] = _MODULE_LINKING) -> cache.Entry:
         with tempfile.TemporaryDirectory(prefix=".build-", dir=cache.folder()) as folder:
             library = Path(folder, "module.so")
             # Its temporary files go with the folder, even if it is killed.
-            compiler.run(["-o", str(library), "-x", "c", "-", *linking], source, TMPDIR=folder)
+            run = functools.partial(compiler.run, TMPDIR=folder)
+            if len(shares := _shares(source)) == 1:
+                run(["-o", str(library), "-x", "c", "-", *linking], source)
+            else:
+                objects = {str(Path(folder, f"{k}.o")): text for k, text in enumerate(shares)}
+                at_once(
+                    [
+                        functools.partial(run, ["-c", "-o", path, "-x", "c", "-"], text)
+                        for path, text in objects.items()
+                    ]
+                )
+                run(["-o", str(library), *objects, *linking], "")
             if not library.exists():
                 raise RefcompError(f"{compiler.command[0]} built nothing.", _COMPILER_ADVICE)
             if cache.is_cut_short(content := library.read_bytes()):  # a wrapper hid a failure
@@ -185,6 +206,13 @@ def build(source: str, linking: Sequence[str] = _MODULE_LINKING) -> cache.Entry:
             return content
 
     return cache.fetch(f"{cache.key(compiler.identity, *linking, source)}.so", compile_source)
+
+
+def _shares(source: str) -> list[str]:
+    """A source for each core that can be given a unit."""
+    common, *units = source.split(NEW_UNIT)
+    count = min(available(), len(units)) if units else 1
+    return [common + "".join(units[k::count]) for k in range(count)]
 
 
 def backend() -> Any:

@@ -159,6 +159,8 @@ def _cost(body: Iterable[Statement], lanes: Lanes | None) -> float:
         elif isinstance(item, Apply):
             by_lane = lanes and lanes.axis in item.free and _is_lane_by_lane(item)
             total += operation_cost(item.op) * (lanes.count if lanes and by_lane else 1)
+        elif isinstance(item, Running):
+            total += _LATENCY if item.dtype.kind == "f" else 1
         elif isinstance(item, Recurrence):
             total += _recurrence_cost(item, lanes)
         elif not isinstance(item, Const):

@@ -120,7 +120,9 @@ class _Splitter:
             2 * footing.footprint > typical_count(x.shape) and size > target.serial_elements
         )
         if is_streamed and columns >= _STREAMED_COLUMNS and length >= 2 * target.column_piece:
-            return target.column_piece
+            apart = columns * x.dtype.itemsize
+            collides = target.colliding_bytes and apart % target.colliding_bytes == 0
+            return target.column_piece // 2 if collides else target.column_piece
         results = typical_count(n for axis, n in enumerate(x.shape) if axis not in axes)
         if length >= 2 * target.row_piece and not target.is_parallel_enough(results, size):
             return target.row_piece

@@ -37,6 +37,11 @@ class Target:
     has_epilogues: bool = False
     # Whether a `Product` of 16-bit floats always gives float32.
     product_widens: bool = False
+    # Rows that are a multiple of this many bytes apart compete for one set of the cache, which
+    # holds only half of a `column_piece`.
+    colliding_bytes: int | None = None
+    # Whether a long `sum(exp(x - max(x)))` is worth a second exponential to save a pass.
+    has_online_softmax: bool = False
 
     def is_parallel_enough(self, pieces: int, elements: int) -> bool:
         return pieces >= self.parallel_pieces or elements <= pieces * self.serial_elements

@@ -102,7 +102,9 @@ def test_threads_that_start_together_compile_once(backend):
 
 
 def test_importing_loads_no_heavy_dependency(run_python):
-    heavy = "{'sympy', 'triton', 'cuda', 'cffi', '_cffi_backend', 'torch', 'emitters'}"
+    heavy = (
+        "{'sympy', 'triton', 'cuda', 'cffi', '_cffi_backend', 'torch', 'scipy', 'emitters.triton'}"
+    )
     assert run_python(f"import sys, refcomp; print(set(sys.modules) & {heavy})") == "set()\n"
 
 

@@ -14,6 +14,14 @@ enum { RC_OUT_OF_MEMORY = -1, RC_PYTHON_RAISED = -2 };
 #define RC_UNOPTIMISED __attribute__((optimize("O0", "wrapv")))
 #endif
 
+/* For one with scalar loops. At -O2, GCC vectorises none that needs a remainder or a test for
+   overlap. Before version 12, this attribute would also reset the command line's options. */
+#if __GNUC__ >= 12 && !defined(__clang__)
+#define RC_VECTORISED __attribute__((optimize("vect-cost-model=dynamic")))
+#else
+#define RC_VECTORISED
+#endif
+
 #define RC_FAIL(reason) do { status = (reason); goto done; } while (0)
 
 #define RC_SWAP(a, b) do { __auto_type rc_held = a; a = b; b = rc_held; } while (0)

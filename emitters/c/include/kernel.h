@@ -6,9 +6,9 @@
    inside one at all: GCC 12 takes some strength-reduced addresses for null pointers, concludes
    that the kernel has no effect, and drops the call. */
 #ifdef __clang__
-#define RC_KERNEL static __attribute__((noinline)) void
+#define RC_KERNEL __attribute__((noinline, visibility("hidden"))) void
 #else
-#define RC_KERNEL static __attribute__((noipa)) void
+#define RC_KERNEL __attribute__((noipa, visibility("hidden"))) void
 #endif
 
 #define RC_OUTLINED static __attribute__((noinline))

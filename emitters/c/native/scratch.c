@@ -1,12 +1,13 @@
 /* Memory for temporaries and results. Freed blocks are kept, because a 64 MB pass takes 4.5 ms
    in reused memory, 6.8 ms in fresh huge pages and 36 ms in fresh small ones. */
 #include <pthread.h>
-#include <stdint.h>
-#include <stdlib.h>
-#include <string.h>
 #include <sys/mman.h>
 
 #include "runtime.h"
+
+/* stdlib.h would take a tenth of the time of this build. */
+int posix_memalign(void **, size_t alignment, size_t bytes);
+void free(void *);
 
 /* A block's capacity is stored in front of it, in a header of this size. */
 #define ALIGNMENT 64
@@ -36,7 +37,7 @@ static i64 *header_of(void *block) { return (i64 *)((char *)block - ALIGNMENT); 
 
 static void *take_kept(int index) {
     void *block = kept[index].block;
-    memmove(kept + index, kept + index + 1, (--kept_count - index) * sizeof *kept);
+    __builtin_memmove(kept + index, kept + index + 1, (--kept_count - index) * sizeof *kept);
     kept_bytes -= *header_of(block);
     return block;
 }
@@ -56,7 +57,7 @@ static void *reuse(i64 bytes) {
 }
 
 static void *allocate(i64 bytes) {
-    if (bytes < 0 || bytes > PTRDIFF_MAX - HUGE_PAGE_BYTES) return NULL;
+    if (bytes < 0 || bytes > __PTRDIFF_MAX__ - HUGE_PAGE_BYTES) return NULL;
     void *start = bytes < SMALLEST_KEPT_BYTES ? NULL : reuse(bytes);
     if (start) {
         ASAN_UNPOISON_MEMORY_REGION(start, bytes);

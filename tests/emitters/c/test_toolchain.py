@@ -12,6 +12,7 @@ import threading
 import numpy as np
 import pytest
 
+import refcomp as rc
 from emitters.c import toolchain
 from refcomp.errors import RefcompError
 
@@ -51,6 +52,29 @@ def test_a_cache_hit_starts_no_process(monkeypatch):
     assert toolchain.build(SOURCE).was_cached
     assert toolchain.vector_bytes() == width
     assert width in (16, 32, 64)
+
+
+def test_the_width_of_a_vector_is_the_compilers():
+    source = '#include "base.h"\nint width(const char *packed) { return RC_VECTOR_BYTES; }'
+    assert toolchain.load(toolchain.build(source), "width")(b"") == toolchain.vector_bytes()
+
+
+@pytest.mark.parametrize("cores", [1, 2, 3, 8])
+def test_the_units_of_a_large_module_are_shared_among_the_cores(cores, monkeypatch, tmp_path):
+    def f(x):
+        return [np.sin(x[k:] * k).max() * np.exp(x[k:]) for k in range(1, 16)]
+
+    log = tmp_path / "log"
+    monkeypatch.setenv("CC", script(tmp_path / "cc", f'echo "$@" >> {log}; exec {CC} "$@"'))
+    monkeypatch.setattr(toolchain, "available", lambda: cores)
+    monkeypatch.setattr("emitters.c._UNIT_CHARACTERS", 4000)
+    x = np.linspace(0, 1, 100)
+    compiled = rc.compile(f)
+    for found, wanted in zip(compiled(x), f(x), strict=True):
+        np.testing.assert_allclose(found, wanted, rtol=1e-14)
+    units = compiled.explain(x).source.count(toolchain.NEW_UNIT)
+    assert units > 3
+    assert log.read_text().count(" -c ") == (min(cores, units) if cores > 1 else 0)
 
 
 @pytest.mark.parametrize("kept", [0, 100, -1])
