@@ -60,7 +60,8 @@ class KernelWriter(LoopWriter):
         """Loop over the items, and say how many there are.
 
         An item is a stretch of one axis, the vectorised or else the last, at one point of the rest.
-        In a transpose it has several rows. In an epilogue it is a row, and the product says which stretch.
+        In a transpose it has several rows. In an epilogue it is a row, and the product says which
+        stretch.
         """
         grid, lanes, code = self.kernel.grid, self.choice.grid, self.code
         looped, step = (lanes.axis, lanes.count) if lanes else (grid[-1], 1)

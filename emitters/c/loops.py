@@ -29,7 +29,7 @@ from refcomp.schedule.loops import (
     statements,
     walk,
 )
-from refcomp.shapes.affine import Affine, Symbol
+from refcomp.shapes.affine import Affine, Atom, Size, Symbol, substitute
 
 Rows = dict[Expr, rows.Row]
 
@@ -179,6 +179,11 @@ class LoopWriter(ValueWriter):
 
     def _turn(self, loop: Loop, accumulators: list[folds.Accumulator], keeping: Rows) -> None:
         """One turn, which recalls what is kept. Past the end of that, it computes it again."""
+        for load in rows.worth_prefetching(self.kernel, loop) if not self.choice.grid else ():
+            row = self.kernel.grid[-1]
+            next_row: dict[Atom, Size] = {row: Affine.of(row) + 1}
+            ahead = self.index(substitute(load.index, next_row.get))
+            self.code.line(f"__builtin_prefetch({self.buffers[load.buffer]} + {grouped(ahead)});")
         kept = self.scope.kept
         recalled = [expr for expr in rows.computed_in(loop) if expr in kept]
         limit = kept[recalled[0]].limit if recalled else None

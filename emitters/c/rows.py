@@ -1,12 +1,23 @@
-"""Keeps a costly value that several loops over one row need, such as softmax's exponentials."""
+"""For several loops over one row: costly values to keep, and loads to begin for the next row."""
 
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-from refcomp.schedule.estimates import operation_cost
-from refcomp.schedule.loops import Apply, Expr, Fold, Loop, Statement, Store, statements, walk
+from refcomp.schedule.estimates import FUNCTION_COST, operation_cost
+from refcomp.schedule.loops import (
+    Apply,
+    Expr,
+    Fold,
+    Kernel,
+    Load,
+    Loop,
+    Statement,
+    Store,
+    statements,
+    walk,
+)
 
 STACK_BYTES = 64 * 1024  # for all the rows of a kernel: a thread's stack can be as small as 128 KB
 _WORTH_KEEPING = 8  # in additions: more than a store and a load in cache
@@ -57,6 +68,19 @@ def worth_keeping(loop: Loop, later: Sequence[Statement], known: Collection[Expr
     return [
         expr for expr in wanted if sum(map(_cost, own.intersection(walk([expr])))) >= _WORTH_KEEPING
     ]
+
+
+def worth_prefetching(kernel: Kernel, loop: Loop) -> list[Load]:
+    """What an earlier loop has read, if this one is busy with functions while memory idles.
+
+    Fetching the next row then takes a sixth off a softmax. In a cheap loop it only adds time.
+    """
+    is_busy = any(isinstance(x, Apply) and _cost(x) == FUNCTION_COST for x in loop.body)
+    first = next((item for item in kernel.body if isinstance(item, Loop)), loop)
+    if not (is_busy and loop.folds and kernel.grid) or first is loop:
+        return []
+    loads = (x for x in loop.body if isinstance(x, Load) and not x.inputs)
+    return [x for x in loads if x in first.body and kernel.grid[-1] in x.free]
 
 
 def _cost(expr: Expr) -> int:

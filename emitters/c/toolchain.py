@@ -25,6 +25,8 @@ from refcomp.runtime import cache
 
 INCLUDE, _NATIVE = (Path(__file__).with_name(name) for name in ("include", "native"))
 
+_USUAL_NAMES = ("cc", "gcc", "clang")
+
 _FLAGS = (
     *("-std=gnu11", "-O2", "-pipe", "-fPIC", "-shared"),
     # Without these two, sqrt is a call and a select is a branch. No result changes.
@@ -113,7 +115,7 @@ def _compiler() -> _Compiler:
 def _find_compiler(setting: str, search_path: str | None) -> _Compiler:
     find = functools.partial(shutil.which, path=search_path)
     try:
-        words = shlex.split(setting) or [next(filter(find, ("cc", "gcc", "clang")), "cc")]
+        words = shlex.split(setting) or [next(filter(find, _USUAL_NAMES), "cc")]
     except ValueError as error:
         raise RefcompError(f"CC={setting} is not a command: {error}.", _COMPILER_ADVICE) from None
     if not (program := find(words[0])):
@@ -162,7 +164,8 @@ def vector_bytes() -> int:
 def _vector_bytes(compiler: _Compiler) -> int:
     # Where base.h's answer is plain, asking would only add a tenth to a first compilation.
     features = set(_describe_cpu().split())
-    if compiler.command[1:] == (*_FLAGS, "-march=native") and "avx2" in features:
+    is_plain = Path(compiler.command[0]).name in _USUAL_NAMES
+    if is_plain and compiler.command[1:] == (*_FLAGS, "-march=native") and "avx2" in features:
         return 64 if features >= {"avx512f", "avx512bw", "avx512dq", "avx512vl"} else 32
 
     def ask() -> bytes:

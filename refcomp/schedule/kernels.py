@@ -8,6 +8,7 @@ from dataclasses import replace
 from refcomp.names import Namer
 from refcomp.schedule.axes import loop_lists, simplify_axes
 from refcomp.schedule.expressions import Expressions
+from refcomp.schedule.interleaving import interleaved
 from refcomp.schedule.loops import (
     ArgFold,
     Argument,
@@ -45,13 +46,17 @@ _MAX_POINTERS = 3
 
 
 class Kernels:
-    def __init__(self, name: str, exprs: Expressions, registers: dict[Variable, Buffer]) -> None:
+    def __init__(
+        self, name: str, exprs: Expressions, registers: dict[Variable, Buffer], streams: int = 1
+    ) -> None:
         self.distinct: dict[tuple[bool, str], Kernel] = {}
         self._name, self._exprs, self._namer = name, exprs, Namer()
-        self._registers = registers
+        self._registers, self._streams = registers, streams
 
     def launch(self, stores: list[Store], is_tiled: bool = False) -> Launch:
         stores = stores if is_tiled else simplify_axes(stores, self._exprs)
+        if self._streams > 1:
+            stores = interleaved(stores, self._exprs, self._streams)
         needed = needed_by(stores)
         offsets: dict[Buffer, dict[Size, None]] = defaultdict(dict)
         accesses: list[Load | Store] = [*(e for e in needed if isinstance(e, Load)), *stores]

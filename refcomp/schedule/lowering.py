@@ -252,17 +252,24 @@ class Lowering:
                     else exprs.position(0)
                 )
             case ops.Accumulate(combine, axis):
-                along = symbols(index[axis])
-                result = (
-                    exprs.unique(Running(combine, operands[0], *along, dtype=dtype))
-                    if along
-                    else operands[0]
-                )
+                result = operands[0]
+                for each in symbols(index[axis]):
+                    result = self._accumulated(combine, result, each)
             case _:
                 raise AssertionError(f"{op.name} cannot be scheduled")
         result.name = result.name or node.result.name
         result.location = result.location or node.location
         return result
+
+    def _accumulated(self, combine: np.ufunc, x: Expr, axis: Symbol) -> Expr:
+        """A sum keeps its order. Regrouped, one of weights could step down as it rounds, and one of
+        integers was measured to be no faster."""
+        exprs = self.exprs
+        if combine not in (np.maximum, np.minimum) or not self.shared.target.regroups_scans:
+            return exprs.unique(Running(combine, x, axis, dtype=x.dtype))
+        pair = (exprs.unique(Leaf(0, is_later, dtype=x.dtype)) for is_later in (False, True))
+        step = exprs.apply(ops.Ufunc(combine), *pair)
+        return exprs.unique(Recurrence((x,), (step,), axis, 0, dtype=x.dtype))
 
     def _steps(self, combine: Graph) -> tuple[Expr, ...]:
         count, known = len(combine.outputs), dict[Value, Expr]()

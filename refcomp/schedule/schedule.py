@@ -62,7 +62,8 @@ def schedule(prepared: Graph, target: Target) -> Program:
     inputs, outputs, work = lower_program(prepared, shared)
     if shared.registers or any(map(blocks_of, work)):
         work = with_registers(work, shared)
-    mover, kernels = Mover(shared), Kernels(prepared.name, shared.exprs, shared.registers)
+    mover = Mover(shared)
+    kernels = Kernels(prepared.name, shared.exprs, shared.registers, target.row_streams)
     stored: set[Buffer] = set()
 
     def merged(block: Sequence[Any]) -> list[Any]:

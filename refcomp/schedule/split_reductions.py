@@ -13,6 +13,7 @@ import numpy as np
 from refcomp.ir import ops
 from refcomp.ir.graph import Builder, Graph, Node, Op, Value, rewrite
 from refcomp.ir.ops.reductions import must_keep_order
+from refcomp.ir.steps import Reshape
 from refcomp.ir.terms import Term
 from refcomp.ir.types import FLOAT64, INT64
 from refcomp.schedule.memory_order import Footing, MemoryOrder, reduced_axes
@@ -28,8 +29,12 @@ def split_reductions(graph: Graph, target: Target) -> Graph:
     """Afterwards each reduction is short or has many results, and none is `SquaredDeviations`."""
     splitter = _Splitter(MemoryOrder(graph), target)
     split: dict[Op, Op] = {}
+    softmax_sums = _softmax_sums(graph) if target.has_online_softmax else {}
+    differences: dict[Value, tuple[Value, ...]] = {}
 
     def rule(builder: Builder, node: Node) -> Value | None:
+        if node.op == ops.Ufunc(np.subtract):
+            differences[node.result] = node.operands
         if isinstance(node.op, ops.Control):
             splitter.catch_up(builder)
             inner = (splitter.orders.with_input_layouts(node, each) for each in node.op.subgraphs)
@@ -39,6 +44,10 @@ def split_reductions(graph: Graph, target: Target) -> Graph:
         if not isinstance(node.op, ops.Reduce | ops.ArgReduce | ops.SquaredDeviations):
             return None
         x, axes = Term(builder, node.operands[0]), reduced_axes(node)
+        if node.result in softmax_sums and splitter.piece_length(x, axes) == target.row_piece:
+            scores, peak = (Term(builder, v) for v in differences[softmax_sums[node.result]])
+            if total := splitter.sum_of_exponentials(scores, peak, axes):
+                return total.value
         if isinstance(node.op, ops.Reduce):
             return splitter.reduce(x, node.op.combine, axes).value
         if isinstance(node.op, ops.ArgReduce):
@@ -50,6 +59,33 @@ def split_reductions(graph: Graph, target: Target) -> Graph:
         replace(n, op=split[n.op]) if isinstance(n.op, ops.Control) else n for n in graph.nodes
     )
     return replace(graph, nodes=tuple(nodes))
+
+
+def _softmax_sums(graph: Graph) -> dict[Value, Value]:
+    """For each `sum(exp(x - max(x)))` over the same axes, the difference."""
+    makers = {node.result: node for node in graph.nodes if len(node.results) == 1}
+
+    def operands(value: Value, op: Op) -> tuple[Value, ...]:
+        return makers[value].operands if value in makers and makers[value].op == op else ()
+
+    def is_peak(peak: Value, x: Value, axes: tuple[int, ...]) -> bool:
+        kept = tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))
+        if (1,) * (len(kept) - len(peak.shape)) + peak.shape != kept:
+            return False
+        while peak in makers and isinstance(view := makers[peak].op, ops.View):
+            if not all(isinstance(step, Reshape) for step in view.steps):
+                return False
+            (peak,) = makers[peak].operands
+        return operands(peak, ops.Reduce(np.maximum, axes)) == (x,)
+
+    found = {}
+    for node in makers.values():
+        if isinstance(node.op, ops.Reduce) and node.op.combine is np.add:
+            for difference in operands(node.operands[0], ops.Ufunc(np.exp)):
+                pair = operands(difference, ops.Ufunc(np.subtract))
+                if pair and is_peak(pair[1], pair[0], node.op.axes):
+                    found[node.result] = difference
+    return found
 
 
 @dataclass(frozen=True)
@@ -163,6 +199,19 @@ class _Splitter:
             wins = extreme.equals(best) | extreme.differs(extreme)
             candidates.append(wins.select(found, np.iinfo(INT64).max))
         return self.across(parts, np.minimum, candidates)
+
+    def sum_of_exponentials(self, x: Term, peak: Term, axes: tuple[int, ...]) -> Term | None:
+        """Each piece is shifted by its own maximum, so it need not wait for that of the whole."""
+        if not (parts := self.parts(x, axes)):
+            return None
+        peak = peak.reshape([n for axis, n in enumerate(x.shape) if axis not in axes])
+        totals = []
+        for part in parts:
+            own = part.reduce(part.x, np.maximum)
+            shift = own.equals(-np.inf).select(0, own)  # a masked piece adds 0, and not NaN
+            total = part.reduce((part.x - shift.unsqueeze(part.inner)).call(np.exp), np.add)
+            totals.append(total * (own - peak.unsqueeze(part.outer)).call(np.exp))
+        return self.across(parts, np.add, totals)
 
     def squared_deviations(self, x: Term, axes: tuple[int, ...]) -> Term:
         """With `d = x - c` and `e = c - m`, `sum((x - m)**2)` is `sum(d*d) + e*(2*sum(d) + n*e)`.

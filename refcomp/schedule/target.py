@@ -42,6 +42,10 @@ class Target:
     colliding_bytes: int | None = None
     # Whether a long `sum(exp(x - max(x)))` is worth a second exponential to save a pass.
     has_online_softmax: bool = False
+    # How many long rows one loop should reduce at a time.
+    row_streams: int = 1
+    # Whether a running maximum or minimum is better as a `Recurrence`.
+    regroups_scans: bool = False
 
     def is_parallel_enough(self, pieces: int, elements: int) -> bool:
         return pieces >= self.parallel_pieces or elements <= pieces * self.serial_elements
