@@ -167,22 +167,28 @@ def minkowski(xp, x, y):
 
 
 class Data:
-    """Seeded inputs, whose leading sizes follow a scale."""
+    """Seeded inputs. The leading sizes follow `scale`, and the other long ones `breadth`."""
 
-    def __init__(self, scale):
-        self.scale, self.random = scale, np.random.default_rng(0)
+    def __init__(self, scale, breadth=1.0):
+        self.scale, self.breadth, self.random = scale, breadth, np.random.default_rng(0)
 
     def rows(self, count):
         return max(4, round(count * self.scale))
 
-    def normal(self, *shape):
+    def columns(self, count):
+        return count if count <= 64 else max(4, 2 * round(count * self.breadth / 2))
+
+    def exactly(self, *shape):
         return self.random.standard_normal(shape, np.float32)
 
+    def normal(self, *shape):
+        return self.exactly(*map(self.columns, shape))
+
     def batch(self, rows, *rest):
-        return self.normal(self.rows(rows), *rest)
+        return self.exactly(self.rows(rows), *map(self.columns, rest))
 
     def weights(self, inputs, outputs):
-        return self.normal(inputs, outputs) / inputs**0.5
+        return self.normal(inputs, outputs) / self.columns(inputs) ** 0.5
 
     def angles(self, count):
         return self.random.uniform(-1.4, 1.4, self.rows(count))
@@ -201,6 +207,8 @@ class Program:
     functional: Callable | None = None
     # From the inputs: the additions and multiplications, where those and not memory are the limit.
     operations: Callable[..., int] = lambda *inputs: 0
+    # From the inputs: the size of the largest array that NumPy works on.
+    elements: Callable[..., int] = lambda *inputs: max(x.size for x in inputs)
 
     @property
     def name(self):
@@ -208,13 +216,19 @@ class Program:
 
 
 def adam_inputs(data):
-    weights, mean, square, gradient = (data.batch(4_000_000) for _ in range(4))
-    return [weights, mean, abs(square), gradient]
+    weights, mean, spread, gradient = (data.batch(4_000_000) for _ in range(4))
+    return [weights, mean, abs(spread), gradient]
 
 
 def transformer_inputs(data):
-    shapes = [(512, 1536), (512, 512), (512, 2048), (2048, 512)]
-    return [data.batch(512, 512), *(data.weights(*shape) for shape in shapes)]
+    width = 64 * math.ceil(data.columns(512) / 64)
+    shapes = [(width, 3 * width), (width, width), (width, 4 * width), (4 * width, width)]
+    weights = (data.exactly(*shape) / shape[0] ** 0.5 for shape in shapes)
+    return [data.exactly(data.rows(512), width), *weights]
+
+
+def square(data, side):
+    return data.exactly(data.rows(side), data.rows(side))
 
 
 def product_operations(left, right, *_):
@@ -236,11 +250,13 @@ PROGRAMS = [
         n_body,
         lambda data: [data.batch(1500, 3), abs(data.batch(1500))],
         operations=lambda _, masses: 18 * len(masses) ** 2,
+        elements=lambda positions, masses: positions.size * len(masses),
     ),
     Program(
         nearest_centre,
         lambda data: [data.grid_points(data.rows(30_000), 16), data.grid_points(48, 16)],
         operations=lambda points, centres: 3 * points.size * len(centres),
+        elements=lambda points, centres: points.size * len(centres),
     ),
     Program(adam, adam_inputs, updates=3),
     Program(
@@ -248,8 +264,13 @@ PROGRAMS = [
         lambda data: [data.batch(1024, 1024), data.weights(1024, 1024)],
         operations=product_operations,
     ),
-    Program(transformer_block, transformer_inputs, operations=transformer_operations),
-    Program(tiny_call, lambda data: [data.normal(8), data.normal(8)]),
+    Program(
+        transformer_block,
+        transformer_inputs,
+        operations=transformer_operations,
+        elements=lambda x, *weights: max(weights[-1].size, x.size * len(x) // 64),
+    ),
+    Program(tiny_call, lambda data: [data.batch(8), data.batch(8)]),
     Program(add_transposed, lambda data: [data.batch(2048, 2000), data.batch(2048, 2000).T.copy()]),
     Program(running_sum, lambda data: [data.batch(512, 8000)]),
     Program(cosine, lambda data: [abs(data.batch(8_000_000)), abs(data.batch(8_000_000))]),
@@ -265,21 +286,23 @@ PROGRAMS = [
     ),
     Program(
         shortest_paths,
-        lambda data: [abs(data.batch(320, data.rows(320)))],
+        lambda data: [abs(square(data, 320))],
         operations=lambda lengths: 2 * len(lengths) ** 3,
+        elements=lambda lengths: len(lengths) ** 3,
     ),
     Program(
         embedding_bags,
         lambda data: [
             data.normal(20_000, 128),
-            data.random.integers(0, 20_000, (data.rows(4096), 32)),
+            data.random.integers(0, data.columns(20_000), (data.rows(4096), 32)),
         ],
+        elements=lambda table, words: words.size * table.shape[1],
     ),
-    Program(life, lambda data: [data.random.integers(0, 2, (data.rows(4096), 4096), np.uint8)]),
+    Program(life, lambda data: [(data.batch(4096, 4096) > 0).astype(np.uint8)]),
     Program(max_pool, lambda data: [data.batch(256, 128, 128)]),
     Program(
         fir_filter,
-        lambda data: [data.batch(2_000_000), data.normal(24)],
+        lambda data: [data.exactly(data.rows(2_000_000) + 23), data.normal(24)],
         operations=lambda signal, taps: 2 * signal.size * taps.size,
     ),
     Program(luminance, lambda data: [data.batch(1080, 1920, 3)]),

@@ -73,8 +73,9 @@ RC_OUTLINED void store_edge(const tile *t, const V *sums) {
         }
 }
 
+/* Clang unrolls before it inlines, so each bound has to be a constant here. */
 #define EACH_SUM UNROLLED for (int row = 0; row < ROWS; row++) \
-                     UNROLLED for (int v = 0; v < vectors; v++)
+                     UNROLLED for (int v = 0; v < VECTORS; v++) if (v < vectors)
 
 RC_INLINE void multiply_vectors(const tile *t, const int vectors) {
     V sums[ROWS][VECTORS];
