@@ -11,8 +11,8 @@
 #define GROUP 48
 /* Below this, b is in the first-level cache as it lies, and packing can use the stack. */
 #define SMALL_BYTES (16 << 10)
-/* About 15 us of one core, which is what it takes to wake a worker. */
-#define MULTIPLY_ADDS_PER_CHUNK (1e5 * L)
+/* About 10 us of one core. A worker that is awake gains on that, and one asleep costs little. */
+#define MULTIPLY_ADDS_PER_CHUNK (6e4 * L)
 /* Thin products wait for memory: an element takes about as long to move as this many of those. */
 #define MULTIPLY_ADDS_PER_ELEMENT L
 /* With this many parts for each thread, an odd one out costs less than cutting them further. */

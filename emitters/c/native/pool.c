@@ -2,6 +2,7 @@
 
    There is one job at a time. The caller takes chunks too, and waits for chunks, never for
    workers, so a worker that is asleep or that failed to start costs nothing. */
+#define _GNU_SOURCE 1
 #include <pthread.h>
 #include <signal.h>
 #include <stdatomic.h>
@@ -17,6 +18,7 @@
 #define CHUNKS_PER_THREAD 8
 /* As much as a main thread has. The default of some C libraries is as little as 128 KB. */
 #define WORKER_STACK_BYTES (8 << 20)
+#define MOST_THREADS 4096 /* as in cores.py */
 
 /* A counter that threads can wait on. Each has its own cache line. */
 typedef struct {
@@ -30,7 +32,8 @@ static int thread_count = 1;
 
 static struct {
     atomic_int is_busy;
-    int has_workers;
+    int has_workers, started, avoided_cpu;
+    pthread_t workers[MOST_THREADS];
     /* The job. A thread reads it only while it holds a chunk, so it cannot change meanwhile. */
     rc_task task;
     const void *context;
@@ -112,12 +115,26 @@ static void start_workers(void) {
     pthread_attr_init(&attributes);
     pthread_attr_setdetachstate(&attributes, PTHREAD_CREATE_DETACHED);
     pthread_attr_setstacksize(&attributes, WORKER_STACK_BYTES);
-    pthread_t worker;
-    for (int i = 1; i < thread_count; i++)
-        if (pthread_create(&worker, &attributes, work, NULL) != 0) break;
+    for (; pool.started < thread_count - 1 && pool.started < MOST_THREADS; pool.started++)
+        if (pthread_create(pool.workers + pool.started, &attributes, work, NULL) != 0) break;
     pthread_attr_destroy(&attributes);
     pthread_sigmask(SIG_SETMASK, &previous, NULL);
     pool.has_workers = 1;
+}
+
+/* Linux often wakes a thread on its waker's CPU, although another is idle, and leaves it there for
+   many calls, which then run at the speed of one core. So workers get the caller's other CPUs. */
+static void keep_workers_off_this_cpu(void) {
+#ifdef __linux__
+    const int cpu = sched_getcpu();
+    cpu_set_t others;
+    if (cpu < 0 || cpu == pool.avoided_cpu) return;
+    pool.avoided_cpu = cpu;
+    if (sched_getaffinity(0, sizeof others, &others) != 0 || CPU_COUNT(&others) < 2) return;
+    CPU_CLR(cpu, &others);
+    for (int i = 0; i < pool.started; i++)
+        pthread_setaffinity_np(pool.workers[i], sizeof others, &others);
+#endif
 }
 
 static void parallel(rc_task task, const void *context, i64 items, i64 grain) {
@@ -128,7 +145,9 @@ static void parallel(rc_task task, const void *context, i64 items, i64 grain) {
         task(context, 0, items);
         return;
     }
-    if (!pool.has_workers) start_workers();
+    const int is_first = !pool.has_workers;
+    if (is_first) start_workers();
+    if (is_first || pool.unclaimed.sleepers) keep_workers_off_this_cpu();
     if (chunks > thread_count * CHUNKS_PER_THREAD) chunks = thread_count * CHUNKS_PER_THREAD;
     /* Three equal chunks would leave one of two threads idle for half of the time. */
     if (chunks > thread_count) chunks -= chunks % thread_count;
@@ -153,7 +172,8 @@ static void reset_counter(counter *stale) {
 
 /* A forked child has none of the workers, and no use for another thread's job. */
 static void reset_pool(void) {
-    pool.is_busy = pool.has_workers = 0;
+    pool.is_busy = pool.has_workers = pool.started = 0;
+    pool.avoided_cpu = -1;
     reset_counter(&pool.unclaimed);
     reset_counter(&pool.unfinished);
 }

@@ -122,6 +122,8 @@ def start_workers_lazily():
         with open(f"/proc/self/task/{worker}/status") as status:
             blocked = next(line for line in status if line.startswith("SigBlk"))
         assert int(blocked.split()[1], 16) & 0b10, "SIGINT must be blocked"
+        own, callers = os.sched_getaffinity(int(worker)), os.sched_getaffinity(0)
+        assert own <= callers and len(own) == max(len(callers) - 1, 1)
 
 
 def in_new_process(scenario, threads):
@@ -158,7 +160,7 @@ def test_a_forked_child_gets_workers_of_its_own():
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-def test_workers_start_when_needed_with_signals_blocked():
+def test_workers_start_when_needed_with_signals_blocked_and_off_the_callers_cpu():
     in_new_process(start_workers_lazily, 3)
 
 
