@@ -77,6 +77,7 @@ class Emitter(Protocol):
 
     With a third, `DYNAMIC = True`, it takes symbolic sizes, `Cond`, `Loop` and `AssociativeScan`.
     Without it, sizes are specialised and loops unrolled, and what cannot be is unsupported.
+    A function `warm_up`, if there is one, is called before each function is traced.
     """
 
     @property

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 
-from emitters.c import headers, toolchain
+from emitters.c import headers, runtime, toolchain
 from emitters.c.host import write_host
 from emitters.c.kernels import KernelWriter
 from emitters.c.launches import has_no_loop
@@ -20,6 +20,7 @@ from refcomp.schedule.schedule import prepare, schedule
 DEVICES = ("cpu",)
 DYNAMIC = True
 TARGET = CPU
+warm_up = runtime.warm_up
 
 # About 0.15 s of GCC's time. Starting it once more and linking take 0.04 s.
 _UNIT_CHARACTERS = 16_000

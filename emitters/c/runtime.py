@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import contextvars
 import ctypes
 import functools
@@ -22,6 +23,9 @@ from refcomp.emitter import Expected
 _SOURCES = ("pool.c", "scratch.c", "signals.c", "python.c", "exports.c")
 # The first call on a machine waits for this build, which takes 70 ms, or 107 at -O1.
 _FLAGS = ("-O0", "-pthread")
+
+# Enough to start the C compiler. Against a busy thread, each system call waits 5 ms for the GIL.
+_HEAD_START_SECONDS = 0.005
 
 _ALIGNED, _WRITEABLE = 0x100, 0x400  # among an array's flags
 _SET_HANDLER = 304  # the place of PyDataMem_SetHandler in NumPy's table of functions
@@ -63,6 +67,19 @@ def _start() -> Native:
     main = threading.main_thread().ident
     start(struct.pack("qqPP", threads, object.__basicsize__, main, found.buffer_info()[0]))
     return Native(*found)
+
+
+@functools.cache
+def warm_up() -> None:
+    """Begin the build, which then runs while the first function is traced."""
+
+    def attempt() -> None:
+        with contextlib.suppress(Exception):  # whoever needs the library tries again, and reports
+            _native()
+
+    with contextlib.suppress(RuntimeError):  # no more threads may start
+        (thread := threading.Thread(target=attempt)).start()
+        thread.join(_HEAD_START_SECONDS)
 
 
 def address() -> int:

@@ -7,6 +7,7 @@ import ast
 import contextlib
 import functools
 import linecache
+import re
 import sys
 import types
 import warnings
@@ -16,6 +17,8 @@ from typing import TypeAlias
 
 FunctionNode: TypeAlias = ast.FunctionDef | ast.Lambda
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef)
+# Decorators, a line, and the lines that seem to go on with it.
+_STATEMENT = re.compile(r"(?:@.*\n(?:[ \t#)\]}].*\n)*)*.*\n(?:\n|[ \t#)\]}].*\n)*")
 _FLAGS = __future__.annotations.compiler_flag
 
 
@@ -34,6 +37,22 @@ def find_definition(function: types.FunctionType) -> Definition | None:
 
 @functools.lru_cache(1024)
 def _find(code: types.CodeType, file: str, text: str) -> Definition | None:
+    # Parsing takes 15 ms for a thousand lines, which is more than a small function's passes do.
+    return _find_in(code, _excerpt(text, code.co_firstlineno)) or _find_in(code, text)
+
+
+def _excerpt(text: str, line: int) -> str:
+    """A guess at the imports and the statement around `line`, with the other lines blank."""
+    kept, first = [], 1
+    for statement in _STATEMENT.findall(text):
+        count = statement.count("\n")
+        is_wanted = first <= line < first + count or statement.startswith(("import ", "from "))
+        kept.append(statement if is_wanted else "\n" * count)
+        first += count
+    return "".join(kept)
+
+
+def _find_in(code: types.CodeType, text: str) -> Definition | None:
     try:
         tree = _parse(text)
     except (SyntaxError, ValueError):

@@ -110,6 +110,8 @@ class Compiled(Transparent, Generic[P, R]):
         return lower(captured, self._backend, self._options)
 
     def _specialise(self, args: Any, kwargs: Any) -> Entry:
+        likely = find_emitter("c" if self._backend == "auto" else self._backend)
+        getattr(likely, "warm_up", lambda: None)()
         captured = self._capture(args, kwargs)
         lowered = self._lower(captured)
         executable = lowered.module.load()
