@@ -11,8 +11,8 @@ from conformance.fuzz.builder import Builder, Value, require
 Shape = tuple[int, ...]
 
 SHORT_SIZES = (2, 3, 1, 4, 5, 8, 3, 4, 7, 8, 16, 17, 33, 67)
-# Just past the powers of two at which emitters change strategy.
-LONG_SIZES = (131, 515, 1031, 4099, 16_387, 40_961, 70_001, 262_147)
+# Just past the powers of two at which emitters change strategy, and two at which rows collide.
+LONG_SIZES = (131, 515, 1024, 1031, 4096, 4099, 16_387, 40_961, 70_001, 262_147)
 MOST_LITERALS = 70
 LAYOUTS = "ccccctrsp"  # as `sample` reads them
 # Most programs use the common dtypes, and most of a compiler's fast paths are for them.

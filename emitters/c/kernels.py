@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from dataclasses import dataclass
 
 from emitters.c import tiles
+from emitters.c.folds import Accumulator
 from emitters.c.loops import LoopWriter
 from emitters.c.sizes import extent_of, grouped
 from emitters.c.spelling import CNamer, Needs, Spelling, stored_type
 from emitters.c.vectorise import Lanes, choose, work
 from refcomp.schedule.estimates import FUNCTION_COST, operation_cost
 from refcomp.schedule.fusion import trips
-from refcomp.schedule.loops import Apply, Expr, Kernel, Role, Store, statements
-from refcomp.shapes.affine import Size, Symbol, product
+from refcomp.schedule.loops import Apply, Expr, Kernel, Loop, Role, Store, statements
+from refcomp.shapes.affine import Size, Symbol, maximum, product
 
 _ITEM_COST = 8192  # instructions in one work item: enough to hide the cost of locating it
 _MAX_INLINED = 12  # functions such as sin in a kernel: each copy takes the compiler 8 ms
@@ -66,7 +68,12 @@ class KernelWriter(LoopWriter):
         grid, lanes, code = self.kernel.grid, self.choice.grid, self.code
         looped, step = (lanes.axis, lanes.count) if lanes else (grid[-1], 1)
         is_epilogue, across = self.kernel.is_epilogue, tiles.crossing_axis(self.kernel, looped)
+        outside = self._invariants({looped, across})
+        stages, tile = (
+            tiles.stages(self.kernel.body, lanes, outside) if lanes and not across else ([], 0)
+        )
         length = tiles.WIDTH if across else _stretch(step, self.choice.cost / trips(grid))
+        length += -length % (tile or 1)
         counts = {axis: extent_of(axis) for axis in grid}
         counts[looped] = 1 if is_epilogue else (counts[looped] + length - 1) // length
         if across:
@@ -82,12 +89,11 @@ class KernelWriter(LoopWriter):
                     code.line(f"const i64 {self.axes[axis]} = {digit};")
                 elif counts[axis] != 1:
                     code.line(f"const i64 first = {digit} * {length}, last = first + {length};")
-            self._hoist({looped, across})
+            self._body(list(outside))
             is_cut, full = is_epilogue or counts[looped] != 1, self._full(looped, step)
             bounds = ("first", f"RC_MIN(last, {full})") if is_cut else ("0", full)
-            stages = tiles.stages(self.kernel.body, self.scope.names) if lanes else []
-            if full != "0" and lanes and not across and len(stages) > 1:
-                self._in_stages(stages, lanes, *bounds)
+            if full != "0" and lanes and stages:
+                self._in_stages(stages, lanes, tile, *bounds)
             elif full != "0":
                 with self._turns(looped, lanes, *bounds):
                     self._column(across)
@@ -104,28 +110,57 @@ class KernelWriter(LoopWriter):
         with self._turns(across, None, "top", bottom):
             self._body(self.kernel.body)
 
-    def _in_stages(self, stages: list[tiles.Stage], lanes: Lanes, start: str, stop: str) -> None:
-        code, length, name = self.code, tiles.TURNS * lanes.count, self.axes[lanes.axis]
-        turn, arrays = f"(u64)({name} - tile) / {lanes.count}", {}
+    def _in_stages(
+        self, stages: list[tiles.Stage], lanes: Lanes, length: int, start: str, stop: str
+    ) -> None:
+        code, spelling, slots = self.code, Spelling(self.needs, lanes), dict[Expr, str]()
+        turn = f"(u64)({self.axes[lanes.axis]} - tile) / {lanes.count}"
         with code.block(f"for (i64 tile = {start}; tile < {stop}; tile += {length})"):
             for stage in stages:
                 for expr in stage.gives:
-                    arrays[expr] = self.namer.fresh(f"{expr.name or 'kept'}_tile")
-                    kind = Spelling(self.needs, lanes).type(expr.dtype)
-                    code.line(f"{kind} {arrays[expr]}[{tiles.TURNS}];")
-                with self._turns(lanes.axis, lanes, "tile", f"RC_MIN(tile + {length}, {stop})"):
+                    array = self.namer.fresh(f"{expr.name or 'kept'}_tile")
+                    code.line(f"{spelling.type(expr.dtype)} {array}[{length // lanes.count}];")
+                    slots[expr] = f"{array}[{turn}]"
+                loop = stage.body[0] if isinstance(stage.body[0], Loop) else None
+                along = self._turns(lanes.axis, lanes, "tile", f"RC_MIN(tile + {length}, {stop})")
+                with self._bands(loop) if loop else contextlib.nullcontext(), along:
                     for expr in stage.takes:
-                        self.declare(expr, f"{arrays[expr]}[{turn}]")
-                    self._body(stage.body)
+                        self.declare(expr, slots[expr])
+                    if loop:
+                        self._band(loop, slots)
+                    else:
+                        self._body(stage.body)
                     for expr in stage.gives:
-                        code.line(f"{arrays[expr]}[{turn}] = {self.scope.names[expr]};")
+                        code.line(f"{slots[expr]} = {self.scope.names[expr]};")
 
-    def _hoist(self, axes: set[Symbol | None]) -> None:
-        """Compute now what does not depend on `axes`. C cannot, as a store might change it."""
+    def _bands(self, loop: Loop) -> contextlib.AbstractContextManager[None]:
+        """At least one, which starts the totals."""
+        rows = self.index(maximum(loop.axis.extent, 1))
+        return self.code.block(f"for (i64 top = 0; top < {rows}; top += {tiles.STREAMS})")
+
+    def _band(self, loop: Loop, slots: dict[Expr, str]) -> None:
+        """A few turns of a loop, which go on from the totals in `slots`."""
+        extent, bottom = extent_of(loop.axis), f"top + {tiles.STREAMS}"
+        totals = [Accumulator(x, self.spelling(x), self.code, self.namer, 1) for x in loop.folds]
+        for each in totals:
+            self.code.line(f"if (top) {each.total} = {slots[each.fold]};")
+        if not isinstance(extent, int) or extent % tiles.STREAMS:
+            bottom = f"RC_MIN({bottom}, {self.index(extent)})"
+        else:
+            self.code.line(f"#pragma GCC unroll {tiles.STREAMS}")
+        with self._turns(loop.axis, None, "top", bottom):
+            self._turn(loop, totals, {})
+        for each in totals:
+            self.declare(each.fold, each.total)
+
+    def _invariants(self, axes: set[Symbol | None]) -> dict[Expr, None]:
+        """What does not depend on `axes`. C cannot hoist it, as a store might change it."""
+        found: dict[Expr, None] = {}
         for item in self.kernel.body:
             if isinstance(item, Expr) and axes.isdisjoint(item.free):
-                if all(operand in self.scope.names for operand in item.inputs):
-                    self.define(item)
+                if all(operand in found for operand in item.inputs):
+                    found[item] = None
+        return found
 
 
 def _is_large(expr: Apply) -> bool:

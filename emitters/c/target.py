@@ -37,6 +37,7 @@ CPU = Target(
     has_epilogues=True,
     product_widens=True,
     colliding_bytes=4096,
+    colliding_piece=64,
     has_online_softmax=True,
     row_streams=4,  # a matrix times a vector is 1.35 times as fast as with one
     regroups_scans=True,

@@ -1,4 +1,4 @@
-"""Two reasons to run a kernel without loops tile by tile: a transpose, and a long chain."""
+"""Three reasons to run a kernel tile by tile: a transpose, a long chain, and colliding rows."""
 
 from __future__ import annotations
 
@@ -6,9 +6,21 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from emitters.c.rows import STACK_BYTES
-from emitters.c.vectorise import stride
+from emitters.c.sizes import most_turns
+from emitters.c.target import CPU
+from emitters.c.vectorise import Lanes, stride
 from refcomp.schedule.estimates import FUNCTION_COST, operation_cost
-from refcomp.schedule.loops import Apply, Expr, Kernel, Load, Loop, Statement, Store
+from refcomp.schedule.loops import (
+    Apply,
+    ArgFold,
+    Expr,
+    Kernel,
+    Load,
+    Loop,
+    Statement,
+    Store,
+    statements,
+)
 from refcomp.shapes.affine import Symbol
 from refcomp.shapes.guesses import typical
 
@@ -16,8 +28,9 @@ from refcomp.shapes.guesses import typical
 HEIGHT, WIDTH = 64, 128
 _LINE_BYTES = 64
 
-TURNS = 32  # of each stage of a chain, before the next stage
-_WIDEST_VECTOR_BYTES = 64
+# How many vectors each stage takes before the next: of a chain, and of rows that are streamed.
+_CHAIN_TURNS, _STREAM_TURNS = 32, 256
+STREAMS = 4  # rows at a time
 
 
 def crossing_axis(kernel: Kernel, looped: Symbol) -> Symbol | None:
@@ -40,34 +53,71 @@ def _jumps(access: Load | Store, axis: Symbol) -> bool:
 
 @dataclass(frozen=True)
 class Stage:
-    body: list[Statement]
+    body: list[Statement]  # with no loop, or with nothing else
     takes: list[Expr]  # from earlier stages
     gives: list[Expr]  # to later ones
 
 
-def stages(body: Sequence[Statement], known: Collection[Expr]) -> list[Stage]:
-    """A stage for each function such as `sin`, or none if there is no gain.
+def stages(
+    body: Sequence[Statement], lanes: Lanes, known: Collection[Expr]
+) -> tuple[list[Stage], int]:
+    """The stages, if there is a gain in having any, and the length of their tile.
 
-    The CPU overlaps the turns of a short loop, but cannot see from one turn of a long one into the
-    next. All stores are in the last stage, so that every load comes before them.
+    A function such as `sin` ends a stage: the CPU overlaps the turns of a short loop, but cannot
+    see from one turn of a long one into the next. A loop down colliding rows is a stage, so that it
+    can go along them instead. All stores are in the last, so that every load comes before them.
     """
-    if any(isinstance(item, Loop) for item in body):
-        return []
+    loops = [item for item in body if isinstance(item, Loop)]
+    if not all(_can_stream(loop, lanes.axis) for loop in loops):
+        return [], 0
     runs: list[list[Statement]] = [[]]
-    for expr in (item for item in body if isinstance(item, Expr) and item not in known):
-        runs[-1].append(expr)
-        if isinstance(expr, Apply) and operation_cost(expr.op) == FUNCTION_COST:
-            runs.append([])
-    runs[-2:] = [[item for run in runs[-2:] for item in run]]
+    for item in (x for x in body if not isinstance(x, Store) and x not in known):
+        if isinstance(item, Loop):
+            runs += [[item], []]
+        else:
+            runs[-1].append(item)
+            if not loops and isinstance(item, Apply) and operation_cost(item.op) == FUNCTION_COST:
+                runs.append([])
+    if not loops:
+        runs[-2:] = [[item for run in runs[-2:] for item in run]]
     runs[-1] += [item for item in body if isinstance(item, Store)]
-    takes = []
-    for run in runs:
-        inputs = dict.fromkeys(x for item in run if not isinstance(item, Loop) for x in item.inputs)
-        takes.append([x for x in inputs if x not in known and x not in run])
+    runs = [run for run in runs if run]
+    takes = [[x for x in _inputs(run) if x not in known] for run in runs]
     passed = {expr for each in takes for expr in each}
-    if len(passed) * TURNS * _WIDEST_VECTOR_BYTES > STACK_BYTES:
-        return []
-    return [
-        Stage(run, taken, [x for x in run if isinstance(x, Expr) and x in passed])
+    room = STACK_BYTES // max(sum(lanes.count * _lane_bytes(x, lanes) for x in passed), 1)
+    if len(runs) < 2 or room < _CHAIN_TURNS or any(lanes.axis not in x.free for x in passed):
+        return [], 0
+    found = [
+        Stage(run, taken, [x for x in _results(run) if x in passed])
         for run, taken in zip(runs, takes)
     ]
+    return found, lanes.count * (min(_STREAM_TURNS, room) if loops else _CHAIN_TURNS)
+
+
+def _can_stream(loop: Loop, along: Symbol) -> bool:
+    def collides(load: Load) -> bool:
+        step, size = stride(load.index, loop.axis), load.dtype.itemsize
+        is_apart = step is None or (step != 0 and CPU.collides(step * size))
+        return is_apart and stride(load.index, along) == 1
+
+    is_plain = bool(loop.folds) and not any(isinstance(x, ArgFold) for x in loop.folds)
+    is_piece = 2 * STREAMS < most_turns(loop.axis) < 2 * CPU.colliding_piece
+    loads = (x for x in statements(loop.body) if isinstance(x, Load))
+    return is_plain and is_piece and any(map(collides, loads))
+
+
+def _results(body: Sequence[Statement]) -> list[Expr]:
+    groups = (item.folds if isinstance(item, Loop) else [item] for item in body)
+    return [x for group in groups for x in group if isinstance(x, Expr)]
+
+
+def _inputs(run: Sequence[Statement]) -> list[Expr]:
+    inside = list(statements(run))
+    made = _results(inside)
+    users: list[Expr | Store] = [*made, *(item for item in inside if isinstance(item, Store))]
+    own = set(made)
+    return [x for x in dict.fromkeys(x for user in users for x in user.inputs) if x not in own]
+
+
+def _lane_bytes(expr: Expr, lanes: Lanes) -> int:
+    return lanes.bits // 8 if expr.dtype == bool else expr.dtype.itemsize

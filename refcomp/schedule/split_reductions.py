@@ -116,9 +116,9 @@ class _Splitter:
         self.catch_up(x.builder)
         return self.orders[x.value]
 
-    def parts(self, x: Term, axes: tuple[int, ...]) -> list[_Part]:
+    def parts(self, x: Term, axes: tuple[int, ...], has_totals: bool = True) -> list[_Part]:
         """The whole pieces and the remainder; nothing if the reduction is fine as it is."""
-        if not (length := self.piece_length(x, axes)):
+        if not (length := self.piece_length(x, axes, has_totals)):
             return []
         # From the fastest axis outwards: those that fit in a piece whole, and the one to cut.
         inner, *rest = [a for a in reversed(self.footing(x).layout.order) if a in axes]
@@ -144,7 +144,7 @@ class _Splitter:
                 parts.append(_Part(stretch.reshape(shape), within, outer, start))
         return parts
 
-    def piece_length(self, x: Term, axes: tuple[int, ...]) -> int | None:
+    def piece_length(self, x: Term, axes: tuple[int, ...], has_totals: bool = True) -> int | None:
         """A symbolic length is taken to be as long as it can be."""
         target, footing, size = self.target, self.footing(x), largest_count(x.shape)
         length, columns = largest_count(x.shape[axis] for axis in axes), 1
@@ -156,9 +156,9 @@ class _Splitter:
             2 * footing.footprint > typical_count(x.shape) and size > target.serial_elements
         )
         if is_streamed and columns >= _STREAMED_COLUMNS and length >= 2 * target.column_piece:
-            apart = columns * x.dtype.itemsize
-            collides = target.colliding_bytes and apart % target.colliding_bytes == 0
-            return target.column_piece // 2 if collides else target.column_piece
+            if has_totals and target.collides(columns * x.dtype.itemsize):
+                return target.colliding_piece if length >= 2 * target.colliding_piece else None
+            return target.column_piece
         results = typical_count(n for axis, n in enumerate(x.shape) if axis not in axes)
         if length >= 2 * target.row_piece and not target.is_parallel_enough(results, size):
             return target.row_piece
@@ -186,7 +186,7 @@ class _Splitter:
         return first.call(combine, first, *rest) if rest else first
 
     def position(self, x: Term, op: ops.ArgReduce) -> Term:
-        if not (parts := self.parts(x, (op.axis,))):
+        if not (parts := self.parts(x, (op.axis,), has_totals=False)):
             return x.emit(op, x)
         extremes = [part.reduce(part.x, op.combine) for part in parts]
         best = self.across(parts, op.combine, extremes).unsqueeze([op.axis])

@@ -37,9 +37,10 @@ class Target:
     has_epilogues: bool = False
     # Whether a `Product` of 16-bit floats always gives float32.
     product_widens: bool = False
-    # Rows that are a multiple of this many bytes apart compete for one set of the cache, which
-    # holds only half of a `column_piece`.
-    colliding_bytes: int | None = None
+    # Rows that are a multiple of this many bytes apart compete for one set of the cache. The
+    # emitter then keeps a row of totals, and so can take a longer `column_piece`.
+    colliding_bytes: int = 0
+    colliding_piece: int = 0
     # Whether a long `sum(exp(x - max(x)))` is worth a second exponential to save a pass.
     has_online_softmax: bool = False
     # How many long rows one loop should reduce at a time.
@@ -49,3 +50,6 @@ class Target:
 
     def is_parallel_enough(self, pieces: int, elements: int) -> bool:
         return pieces >= self.parallel_pieces or elements <= pieces * self.serial_elements
+
+    def collides(self, bytes_apart: int) -> bool:
+        return bool(self.colliding_bytes) and bytes_apart % self.colliding_bytes == 0

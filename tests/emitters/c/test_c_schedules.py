@@ -57,6 +57,20 @@ def test_long_rows_are_reduced_side_by_side(rows, together):
     assert source.count("[0];") - source.count("arguments[0];") == together
 
 
+@each_sizing
+@pytest.mark.parametrize("dtype", [np.int32, np.float64])
+@pytest.mark.parametrize("rows", [67, 128, 333])
+def test_colliding_rows_are_streamed(rows, dtype, dynamic):
+    def f(x, weights):
+        columns = x.var(0), weights @ x, x.max(0) - x.min(0), (x > 8).any(0)
+        return np.stack(columns)
+
+    x, weights = whole((rows, 3072), dtype), whole(rows, dtype)
+    assert "if (top)" in source_after_checking(f, x, weights, dynamic=dynamic, tolerance=1e-13)
+    source_after_checking(lambda x: x[:, 3:2090].sum(0), x, dynamic=dynamic)
+    source_after_checking(lambda x: x.argmin(0) + x.sum(0), x, dynamic=dynamic)
+
+
 def log_sum_exp(x, axis):
     peak = x.max(axis, keepdims=True)
     return peak.squeeze(axis) + np.log(np.exp(x - peak).sum(axis))
