@@ -79,6 +79,7 @@ def warm_up() -> None:
 
     with contextlib.suppress(RuntimeError):  # no more threads may start
         (thread := threading.Thread(target=attempt)).start()
+        os.register_at_fork(before=thread.join)  # or a child could inherit a lock that it holds
         thread.join(_HEAD_START_SECONDS)
 
 

@@ -151,6 +151,8 @@ class Spelling:
         if ufunc is np.invert and dtype == BOOL and not self.lanes:
             return f"!{operands[0]}"
         text = _OPERATORS[ufunc].format(*operands)
+        if ufunc is np.multiply and dtype.kind == "f" and not self.lanes:
+            return f"RC_ROUNDED({text})"
         if ufunc in COMPARISONS and self.lanes:
             return self.mask(
                 f"({self.of(f'i{8 * dtype.itemsize}')})({text})", 8 * dtype.itemsize, self.mask_bits

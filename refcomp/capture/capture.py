@@ -217,12 +217,15 @@ def _finish(tracer: Tracer, location: Location, returned: Any) -> Capture:
 def _frozen(
     tracer: Tracer, arrays: list[Input], shared: tuple[SharedMemory, ...]
 ) -> dict[Value, Array]:
-    """The host arrays from outside the arguments that the call leaves as they are."""
+    """The host arrays from outside the arguments that no trace of the function has written."""
     changing = {*tracer.recorder.written, *(x for group in shared for x, _ in group.members)}
-    found = {}
+    history, found = tracer.strategy.history, {}
+    arrays = [x for x in arrays if isinstance(x.example, np.ndarray)]
+    arrays = [x for x in arrays if not is_in_arguments(x.source)]
+    history.written += [given.example for given in arrays if given.value in changing]
     for given in arrays:
-        is_fixed = given.value not in changing and given.layout.is_static
-        if is_fixed and isinstance(given.example, np.ndarray) and not is_in_arguments(given.source):
+        is_written = given.value in changing or history.writes_to(given.example)
+        if given.layout.is_static and not is_written:
             found[given.value], name = given.example, f"{given.source} is the array that was frozen"
             tracer.outside.guard("{} is {}", given.source, given.example, name=name)
     return found

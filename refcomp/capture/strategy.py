@@ -8,7 +8,10 @@ from __future__ import annotations
 import ast
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from refcomp.errors import RefcompError
+from refcomp.ir.types import Array
 from refcomp.shapes.affine import Size
 from refcomp.transforms.solvers import Budget
 
@@ -22,6 +25,10 @@ class History:
     """The sizes, strides and ints that the compilations of one function have read."""
 
     seen: list[dict[str, int]] = field(default_factory=list)  # by what the user calls each
+    written: list[Array] = field(default_factory=list)  # outside arrays, which cannot be frozen
+
+    def writes_to(self, array: Array) -> bool:
+        return any(np.may_share_memory(array, other) for other in self.written)
 
     def has_changed(self, origin: str, value: int) -> bool:
         return any(earlier.get(origin, value) != value for earlier in self.seen)

@@ -143,7 +143,9 @@ lowerings.update({ufunc: functools.partial(apply_ufunc, ufunc) for ufunc in UFUN
 
 @lowers(np.ufunc.__call__)
 def other_ufunc(recorder: Recorder, ufunc: np.ufunc, *args: Any, **options: Any) -> Any:
-    """One from outside NumPy that `_compute` knows."""
+    """Also for one from outside NumPy that `_compute` knows."""
+    if not is_erf(ufunc):
+        return call(recorder, ufunc, args, options)
     return apply_ufunc(ufunc, recorder, *args, **options)
 
 

@@ -22,6 +22,7 @@ from refcomp.capture.tracer import too_deep
 from refcomp.emitter import Options, find_emitter, naming
 from refcomp.errors import RefcompError
 from refcomp.ir.graph import Graph
+from refcomp.ir.types import Array
 from refcomp.runtime.entry import MISS, Entry, build_entry, failed_guard
 from refcomp.runtime.explain import Explanation
 from refcomp.runtime.pipeline import Lowered, functional_stages, lower
@@ -59,6 +60,7 @@ class Compiled(Transparent, Generic[P, R]):
         self._backend, self._options, self._dynamic = backend, options, dynamic
         self._entries: tuple[Entry, ...] = ()  # replaced, never changed, so calls need no lock
         self._guards: dict[Entry, tuple[Guard, ...]] = {}
+        self._frozen: dict[Entry, list[Array]] = {}
         self._budget, self._history = budget or Budget(), History()
         self.derived: dict[Any, Compiled[..., Any]] = {}  # its transforms, by their settings
         # A transform has no plain form.
@@ -120,7 +122,12 @@ class Compiled(Transparent, Generic[P, R]):
         self._count(executable.was_cached, args, kwargs)
         self._guards[entry] = captured.guards
         self._history.seen.append(captured.seen)
-        self._entries = (entry, *self._entries)
+        self._frozen[entry] = list(captured.frozen.values())
+        self._entries = tuple(
+            each
+            for each in (entry, *self._entries)
+            if not any(map(self._history.writes_to, self._frozen[each]))
+        )
         return entry
 
     def _count(self, was_cached: bool, args: Any, kwargs: Any) -> None:

@@ -210,8 +210,10 @@ class _Splitter:
             own = part.reduce(part.x, np.maximum)
             shift = own.equals(-np.inf).select(0, own)  # a masked piece adds 0, and not NaN
             total = part.reduce((part.x - shift.unsqueeze(part.inner)).call(np.exp), np.add)
-            totals.append(total * (own - peak.unsqueeze(part.outer)).call(np.exp))
-        return self.across(parts, np.add, totals)
+            # An error in this factor is one in the whole piece, and would not average out.
+            gap = own.astype(FLOAT64) - peak.astype(FLOAT64).unsqueeze(part.outer)
+            totals.append(total.astype(FLOAT64) * gap.call(np.exp))
+        return self.across(parts, np.add, totals).astype(x.dtype)
 
     def squared_deviations(self, x: Term, axes: tuple[int, ...]) -> Term:
         """With `d = x - c` and `e = c - m`, `sum((x - m)**2)` is `sum(d*d) + e*(2*sum(d) + n*e)`.

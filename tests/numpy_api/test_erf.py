@@ -59,3 +59,9 @@ def test_math_erf_runs_in_a_loop():
 
     x = np.linspace(-1, 3, 500)
     assert rc.compile(total)(x) == pytest.approx(total(x), rel=1e-14)
+
+
+@pytest.mark.parametrize("function", [special.gamma, lambda x: np.ufunc.__call__(special.gamma, x)])
+def test_another_special_function_is_refused(function):
+    with pytest.raises(rc.RefcompError, match="gamma is not supported"):
+        rc.compile(lambda x: function(x))(np.ones(3))

@@ -70,3 +70,34 @@ def test_arguments_and_what_is_written_stay_inputs():
 def test_a_value_that_is_no_truth_value_is_refused():
     with pytest.raises(TypeError, match="freeze must be True or False"):
         rc.compile(freeze="yes")
+
+
+@pytest.mark.parametrize("first", [False, True])
+def test_an_array_that_only_some_calls_write_is_not_frozen(first):
+    def make():
+        w = np.zeros(4)
+        half = w[:2]
+
+        def f(x, trains):
+            if trains:
+                half[:] += x
+                return x
+            return w[1:3] * 1
+
+        return f
+
+    compiled, plain = rc.compile(make(), freeze=True), make()
+    for trains in (first, not first, True, False, True, False):
+        np.testing.assert_array_equal(compiled(np.ones(2), trains), plain(np.ones(2), trains))
+
+
+@pytest.mark.parametrize("freeze", [False, True])
+def test_a_masked_negative_exponent_is_no_error(backend, freeze):
+    bases, exponents = np.array([2, 2, 2]), np.array([-1, 2, 3])
+
+    def f(x):
+        return x + np.power(bases, exponents, out=np.zeros(3, int), where=exponents >= 0)
+
+    np.testing.assert_array_equal(rc.compile(f, backend=backend, freeze=freeze)(1), f(1))
+    with pytest.raises(ValueError, match="negative integer powers"):
+        rc.compile(lambda x: x + bases**exponents, backend=backend, freeze=freeze)(1)

@@ -13,6 +13,14 @@
 
 #define RC_OUTLINED static __attribute__((noinline))
 
+/* A scalar product. GCC 12 vectorises `a * b - c` beside `d * e + f` as one fused instruction,
+   in spite of -ffp-contract=off. */
+#if __GNUC__ >= 12 && !defined(__clang__)
+#define RC_ROUNDED(product) __builtin_assoc_barrier(product)
+#else
+#define RC_ROUNDED(product) (product)
+#endif
+
 #define RC_LIKELY(condition) __builtin_expect(!!(condition), 1)
 #define RC_UNLIKELY(condition) __builtin_expect(!!(condition), 0)
 

@@ -54,6 +54,9 @@ class Ufunc(Pointwise):
         return loop[len(dtypes) + self.output]
 
     def evaluate(self, *operands: Any) -> Any:
+        if self.ufunc is np.power and operands[1].dtype.kind == "i":
+            # A negative exponent has a check of its own, unless a mask or a branch hides it.
+            return np.power(operands[0], np.maximum(operands[1], 0))
         result = self.ufunc(*operands)
         return result[self.output] if self.ufunc.nout > 1 else result
 

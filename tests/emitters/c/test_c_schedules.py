@@ -125,3 +125,20 @@ def test_a_scalar_loop_keeps_its_order_and_its_roundings(shift):
         return total
 
     source_after_checking(f, *np.random.default_rng(0).random((2, 20_000), np.float32))
+
+
+@each_sizing
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("count", [None, 4])
+def test_alternating_signs_are_not_fused_with_their_products(count, dtype, dynamic):
+    def in_a_loop(a, b, c):
+        for i in range(len(a) // 2):
+            c[2 * i] = a[2 * i] * b[2 * i] - c[2 * i]
+            c[2 * i + 1] = a[2 * i + 1] * b[2 * i + 1] + c[2 * i + 1]
+        return c
+
+    def in_a_kernel(a, b, c):
+        return np.stack([a[k] * b[k] + c[k] if k % 2 else a[k] * b[k] - c[k] for k in range(count)])
+
+    arrays = np.random.default_rng(0).random((3, 1000), dtype)
+    source_after_checking(in_a_kernel if count else in_a_loop, *arrays, dynamic=dynamic)

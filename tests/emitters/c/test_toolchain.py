@@ -193,3 +193,17 @@ def test_missing_cffi_is_explained(monkeypatch):
     monkeypatch.setitem(sys.modules, "_cffi_backend", None)
     with pytest.raises(RefcompError, match="pip install cffi"):
         toolchain.load(entry, "first")
+
+
+def test_a_fork_waits_for_the_runtime_that_is_being_built(run_python):
+    script = """
+import os, threading, numpy as np, refcomp as rc
+try:
+    rc.compile(lambda x: np.linalg.svd(x))(np.ones((2, 2)))
+except rc.RefcompError:
+    pass
+if os.fork() == 0:
+    os._exit(0)
+print(threading.active_count())
+"""
+    assert run_python(script) == "1\n"
