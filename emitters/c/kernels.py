@@ -18,6 +18,7 @@ from refcomp.schedule.loops import Apply, Expr, Kernel, Loop, Role, Store, state
 from refcomp.shapes.affine import Size, Symbol, maximum, product
 
 _ITEM_COST = 8192  # instructions in one work item: enough to hide the cost of locating it
+_MAX_UNROLLED = 4  # statements in a band: a longer body hides the cost of its loop
 _MAX_INLINED = 12  # functions such as sin in a kernel: each copy takes the compiler 8 ms
 
 
@@ -146,7 +147,7 @@ class KernelWriter(LoopWriter):
             self.code.line(f"if (top) {each.total} = {slots[each.fold]};")
         if not isinstance(extent, int) or extent % tiles.STREAMS:
             bottom = f"RC_MIN({bottom}, {self.index(extent)})"
-        else:
+        elif len(loop.body) <= _MAX_UNROLLED:
             self.code.line(f"#pragma GCC unroll {tiles.STREAMS}")
         with self._turns(loop.axis, None, "top", bottom):
             self._turn(loop, totals, {})

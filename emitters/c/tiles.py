@@ -97,11 +97,10 @@ def stages(
 def _can_stream(loop: Loop, along: Symbol) -> bool:
     def collides(load: Load) -> bool:
         step, size = stride(load.index, loop.axis), load.dtype.itemsize
-        is_apart = step is None or (step != 0 and CPU.collides(step * size))
-        return is_apart and stride(load.index, along) == 1
+        return bool(step and CPU.collides(step * size)) and stride(load.index, along) == 1
 
     is_plain = bool(loop.folds) and not any(isinstance(x, ArgFold) for x in loop.folds)
-    is_piece = 2 * STREAMS < most_turns(loop.axis) < 2 * CPU.colliding_piece
+    is_piece = 2 * STREAMS < most_turns(loop.axis) < 4 * CPU.colliding_piece
     loads = (x for x in statements(loop.body) if isinstance(x, Load))
     return is_plain and is_piece and any(map(collides, loads))
 

@@ -19,7 +19,7 @@ from refcomp.ir.types import FLOAT64, INT64
 from refcomp.schedule.memory_order import Footing, MemoryOrder, reduced_axes
 from refcomp.schedule.target import Target
 from refcomp.shapes.affine import Size, is_static, maximum, product
-from refcomp.shapes.guesses import largest_count, typical, typical_count
+from refcomp.shapes.guesses import largest_count, typical_count
 
 # Narrower rows share cache lines, so walking down a column already streams.
 _STREAMED_COLUMNS = 8
@@ -147,17 +147,18 @@ class _Splitter:
     def piece_length(self, x: Term, axes: tuple[int, ...], has_totals: bool = True) -> int | None:
         """A symbolic length is taken to be as long as it can be."""
         target, footing, size = self.target, self.footing(x), largest_count(x.shape)
-        length, columns = largest_count(x.shape[axis] for axis in axes), 1
+        length, row = largest_count(x.shape[axis] for axis in axes), list[Size]()
         for axis in reversed(footing.layout.order):
             if axis in axes and x.shape[axis] != 1:
                 break
-            columns *= typical(x.shape[axis])
+            row.append(x.shape[axis])
+        columns = typical_count(row)
         is_streamed = (
             2 * footing.footprint > typical_count(x.shape) and size > target.serial_elements
         )
         if is_streamed and columns >= _STREAMED_COLUMNS and length >= 2 * target.column_piece:
-            if has_totals and target.collides(columns * x.dtype.itemsize):
-                return target.colliding_piece if length >= 2 * target.colliding_piece else None
+            if has_totals and is_static(*row) and target.collides(columns * x.dtype.itemsize):
+                return target.colliding_piece if length >= 4 * target.colliding_piece else None
             return target.column_piece
         results = typical_count(n for axis, n in enumerate(x.shape) if axis not in axes)
         if length >= 2 * target.row_piece and not target.is_parallel_enough(results, size):

@@ -59,16 +59,25 @@ def test_long_rows_are_reduced_side_by_side(rows, together):
 
 @each_sizing
 @pytest.mark.parametrize("dtype", [np.int32, np.float64])
-@pytest.mark.parametrize("rows", [67, 128, 333])
+@pytest.mark.parametrize("rows", [67, 255, 256, 333])
 def test_colliding_rows_are_streamed(rows, dtype, dynamic):
     def f(x, weights):
         columns = x.var(0), weights @ x, x.max(0) - x.min(0), (x > 8).any(0)
         return np.stack(columns)
 
     x, weights = whole((rows, 3072), dtype), whole(rows, dtype)
-    assert "if (top)" in source_after_checking(f, x, weights, dynamic=dynamic, tolerance=1e-13)
+    source = source_after_checking(f, x, weights, dynamic=dynamic, tolerance=1e-13)
+    assert ("if (top)" in source) != dynamic
     source_after_checking(lambda x: x[:, 3:2090].sum(0), x, dynamic=dynamic)
     source_after_checking(lambda x: x.argmin(0) + x.sum(0), x, dynamic=dynamic)
+
+
+def test_any_number_of_colliding_rows_is_streamed():
+    compiled = rc.compile(lambda x: x.sum(0), backend="c")
+    for rows in (70, 71, 2, 64, 128, 129, 1000):
+        np.testing.assert_array_equal(compiled(x := whole((rows, 1024))), x.sum(0))
+    assert compiled.stats.compiles == 2
+    assert "if (top)" in compiled.explain(x).source
 
 
 def log_sum_exp(x, axis):
