@@ -71,7 +71,7 @@ class KernelWriter(LoopWriter):
         is_epilogue, across = self.kernel.is_epilogue, tiles.crossing_axis(self.kernel, looped)
         outside = self._invariants({looped, across})
         stages, tile = (
-            tiles.stages(self.kernel.body, lanes, outside) if lanes and not across else ([], 0)
+            tiles.stages(self.kernel, lanes, outside) if lanes and not across else ([], 0)
         )
         length = tiles.WIDTH if across else _stretch(step, self.choice.cost / trips(grid))
         length += -length % (tile or 1)

@@ -1,4 +1,4 @@
-"""Three reasons to run a kernel tile by tile: a transpose, a long chain, and colliding rows."""
+"""Three reasons to run a kernel tile by tile: a transpose, a long chain, and wide rows."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from emitters.c.sizes import most_turns
 from emitters.c.target import CPU
 from emitters.c.vectorise import Lanes, stride
 from refcomp.schedule.estimates import FUNCTION_COST, operation_cost
+from refcomp.schedule.fusion import trips
 from refcomp.schedule.loops import (
     Apply,
     ArgFold,
@@ -30,6 +31,7 @@ _LINE_BYTES = 64
 
 # How many vectors each stage takes before the next: of a chain, and of rows that are streamed.
 _CHAIN_TURNS, _STREAM_TURNS = 32, 256
+_FEWEST_TILES = 8  # for the threads to share
 STREAMS = 4  # rows at a time
 
 
@@ -58,15 +60,14 @@ class Stage:
     gives: list[Expr]  # to later ones
 
 
-def stages(
-    body: Sequence[Statement], lanes: Lanes, known: Collection[Expr]
-) -> tuple[list[Stage], int]:
+def stages(kernel: Kernel, lanes: Lanes, known: Collection[Expr]) -> tuple[list[Stage], int]:
     """The stages, if there is a gain in having any, and the length of their tile.
 
     A function such as `sin` ends a stage: the CPU overlaps the turns of a short loop, but cannot
-    see from one turn of a long one into the next. A loop down colliding rows is a stage, so that it
+    see from one turn of a long one into the next. A loop down wide rows is a stage, so that it
     can go along them instead. All stores are in the last, so that every load comes before them.
     """
+    body = kernel.body
     loops = [item for item in body if isinstance(item, Loop)]
     if not all(_can_stream(loop, lanes.axis) for loop in loops):
         return [], 0
@@ -91,18 +92,19 @@ def stages(
         Stage(run, taken, [x for x in _results(run) if x in passed])
         for run, taken in zip(runs, takes)
     ]
-    return found, lanes.count * (min(_STREAM_TURNS, room) if loops else _CHAIN_TURNS)
+    share = max(trips(kernel.grid) // lanes.count // _FEWEST_TILES, _CHAIN_TURNS)
+    return found, lanes.count * (min(_STREAM_TURNS, room, share) if loops else _CHAIN_TURNS)
 
 
 def _can_stream(loop: Loop, along: Symbol) -> bool:
-    def collides(load: Load) -> bool:
+    def is_wide(load: Load) -> bool:
         step, size = stride(load.index, loop.axis), load.dtype.itemsize
-        return bool(step and CPU.collides(step * size)) and stride(load.index, along) == 1
+        return bool(step and CPU.is_wide(step * size)) and stride(load.index, along) == 1
 
     is_plain = bool(loop.folds) and not any(isinstance(x, ArgFold) for x in loop.folds)
-    is_piece = 2 * STREAMS < most_turns(loop.axis) < 4 * CPU.colliding_piece
+    is_piece = 2 * STREAMS < most_turns(loop.axis) < 4 * CPU.wide_piece
     loads = (x for x in statements(loop.body) if isinstance(x, Load))
-    return is_plain and is_piece and any(map(collides, loads))
+    return is_plain and is_piece and any(map(is_wide, loads))
 
 
 def _results(body: Sequence[Statement]) -> list[Expr]:

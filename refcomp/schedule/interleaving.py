@@ -8,8 +8,8 @@ from refcomp.schedule.loops import Apply, Combining, Fold, Load, Recurrence, Sto
 from refcomp.shapes.affine import Affine, Symbol, terms
 from refcomp.shapes.guesses import typical
 
-# Below these, the rows come from the cache or end too soon, and more code would only cost time.
-_ELEMENTS, _ROW_LENGTH = 1 << 18, 256
+# Below these, there is too little to gain for the time that more code takes to compile.
+_ELEMENTS, _ROW_LENGTH = 1 << 16, 256
 
 
 def interleaved(stores: list[Store], exprs: Expressions, most_rows: int) -> list[Store]:

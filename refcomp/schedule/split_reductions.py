@@ -157,8 +157,8 @@ class _Splitter:
             2 * footing.footprint > typical_count(x.shape) and size > target.serial_elements
         )
         if is_streamed and columns >= _STREAMED_COLUMNS and length >= 2 * target.column_piece:
-            if has_totals and is_static(*row) and target.collides(columns * x.dtype.itemsize):
-                return target.colliding_piece if length >= 4 * target.colliding_piece else None
+            if has_totals and is_static(*row) and target.is_wide(columns * x.dtype.itemsize):
+                return target.wide_piece if length >= 4 * target.wide_piece else None
             return target.column_piece
         results = typical_count(n for axis, n in enumerate(x.shape) if axis not in axes)
         if length >= 2 * target.row_piece and not target.is_parallel_enough(results, size):

@@ -37,10 +37,10 @@ class Target:
     has_epilogues: bool = False
     # Whether a `Product` of 16-bit floats always gives float32.
     product_widens: bool = False
-    # Rows that are a multiple of this many bytes apart compete for one set of the cache. The
-    # emitter then keeps a row of totals, and so can take a longer `column_piece`.
-    colliding_bytes: int = 0
-    colliding_piece: int = 0
+    # For rows of this many bytes or more the emitter keeps a row of totals, and so takes a longer
+    # piece. A `column_piece` of them could also compete for one set of the cache.
+    wide_row_bytes: int | None = None
+    wide_piece: int = 0
     # Whether a long `sum(exp(x - max(x)))` is worth a second exponential to save a pass.
     has_online_softmax: bool = False
     # How many long rows one loop should reduce at a time.
@@ -51,5 +51,5 @@ class Target:
     def is_parallel_enough(self, pieces: int, elements: int) -> bool:
         return pieces >= self.parallel_pieces or elements <= pieces * self.serial_elements
 
-    def collides(self, bytes_apart: int) -> bool:
-        return bool(self.colliding_bytes) and bytes_apart % self.colliding_bytes == 0
+    def is_wide(self, row_bytes: int) -> bool:
+        return self.wide_row_bytes is not None and abs(row_bytes) >= self.wide_row_bytes

@@ -60,7 +60,7 @@ def test_long_rows_are_reduced_side_by_side(rows, together):
 @each_sizing
 @pytest.mark.parametrize("dtype", [np.int32, np.float64])
 @pytest.mark.parametrize("rows", [67, 255, 256, 333])
-def test_colliding_rows_are_streamed(rows, dtype, dynamic):
+def test_wide_rows_are_streamed(rows, dtype, dynamic):
     def f(x, weights):
         columns = x.var(0), weights @ x, x.max(0) - x.min(0), (x > 8).any(0)
         return np.stack(columns)
@@ -72,7 +72,7 @@ def test_colliding_rows_are_streamed(rows, dtype, dynamic):
     source_after_checking(lambda x: x.argmin(0) + x.sum(0), x, dynamic=dynamic)
 
 
-def test_any_number_of_colliding_rows_is_streamed():
+def test_any_number_of_wide_rows_is_streamed():
     compiled = rc.compile(lambda x: x.sum(0), backend="c")
     for rows in (70, 71, 2, 64, 128, 129, 1000):
         np.testing.assert_array_equal(compiled(x := whole((rows, 1024))), x.sum(0))
