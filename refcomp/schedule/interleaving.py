@@ -35,10 +35,11 @@ def interleaved(stores: list[Store], exprs: Expressions, most_rows: int) -> list
 def _streams_one_array(stores: list[Store], rows: Symbol) -> bool:
     needed = needed_by(stores)
     match [expr for expr in needed if isinstance(expr, Combining | Recurrence)]:
-        case [Fold(axes=(along,))] if typical(along.extent) >= _ROW_LENGTH:
+        # A reduction of the whole array can run over the very axis of the store.
+        case [Fold(axes=(along,)) as fold] if rows in fold.free:
             inside = [expr for expr in needed if {rows, along} <= expr.free]
             steps = [dict(terms(x.index)).get(along) for x in inside if isinstance(x, Load)]
             cost = sum(operation_cost(x.op) for x in inside if isinstance(x, Apply))
             is_large = typical(rows.extent) * typical(along.extent) >= _ELEMENTS
-            return is_large and steps == [1] and cost <= 3
+            return is_large and typical(along.extent) >= _ROW_LENGTH and steps == [1] and cost <= 3
     return False

@@ -57,6 +57,12 @@ def test_long_rows_are_reduced_side_by_side(rows, together):
     assert source.count("[0];") - source.count("arguments[0];") == together
 
 
+@pytest.mark.parametrize("reduce", [np.sum, np.max, np.argmin, np.count_nonzero])
+@pytest.mark.parametrize("length", [600, 4098])
+def test_a_reduction_of_the_whole_is_not_taken_for_one_of_rows(length, reduce):
+    source_after_checking(lambda x: x - reduce(x), whole(length, np.int64).cumsum())
+
+
 @each_sizing
 @pytest.mark.parametrize("dtype", [np.int32, np.float64])
 @pytest.mark.parametrize("rows", [67, 255, 256, 333])
