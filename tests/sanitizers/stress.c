@@ -1,6 +1,9 @@
 /* Several threads share the pool and the scratch allocator. run.py puts their sources first. */
 #include <sched.h>
+#include <stdint.h>
 #include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
 
 enum { CALLERS = 4, ROUNDS = 1500, MOST_ITEMS = 600 };
 
