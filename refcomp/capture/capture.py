@@ -43,6 +43,7 @@ class Capture:
     notes: tuple[str, ...]  # why sizes were specialised or loops unrolled, if they had to be
     partitions: tuple[str, ...]  # for each gradient, what is saved and what is computed again
     frozen: dict[Value, Array] = field(default_factory=dict)  # inputs that are to be constants
+    paddable: tuple[int, ...] = ()  # the outputs whose rows may have gaps
 
 
 def call_first(function: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -211,6 +212,7 @@ def _finish(tracer: Tracer, location: Location, returned: Any) -> Capture:
         tuple(tracer.strategy.notes),
         tuple(tracer.partitions),
         frozen,
+        results.paddable,
     )
 
 

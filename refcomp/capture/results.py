@@ -38,6 +38,14 @@ class Results:
         self.layouts: list[Layout] = []
         self._tracer, self._on_device = tracer, on_device
         self._built: dict[int, Any] = {}
+        self._positions: dict[Source, int] = {}
+        self._viewed: set[Source] = set()
+
+    @property
+    def paddable(self) -> tuple[int, ...]:
+        """The outputs whose rows may have gaps: those on a device of which no view is taken."""
+        whole = (k for source, k in self._positions.items() if source not in self._viewed)
+        return tuple(whole) if self._on_device else ()
 
     def build(self, x: Any) -> Any:
         """A source for the result `x`, or `x` itself if it is the same on every call."""
@@ -91,6 +99,7 @@ class Results:
         return self._view(base, x.steps) if x.is_view else base
 
     def _view(self, base: Source, steps: Steps) -> Source:
+        self._viewed.add(base)
         if not (used := tuple(variables(*sizes_in(steps)))):
             return Source("{}({}, {})", (view_of, base, steps))
         numbers = listed("(*)", [self._integer(Affine.of(variable)) for variable in used])
@@ -137,7 +146,9 @@ class Results:
                     "This returns two arrays that share memory for some sizes only.",
                     "Return a .copy() of one.",
                 )
-            return self._output(storage.root, storage.layout)
+            source = self._output(storage.root, storage.layout)
+            self._positions[source] = len(self.outputs) - 1
+            return source
         if storage.is_loose:
             raise RefcompError(
                 "This returns an array that is a view of an argument on some runs only.",

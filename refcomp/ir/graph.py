@@ -105,6 +105,8 @@ class Graph:
     input_layouts: tuple[Layout, ...]
     output_layouts: tuple[Layout, ...]
     location: Location  # of the function
+    # The outputs, by position, that a pass may pad: the caller takes only this shape's worth.
+    paddable: tuple[tuple[int, Shape], ...] = ()
 
     @functools.cached_property
     def has_effect(self) -> bool:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from refcomp.capture.capture import Capture
 from refcomp.emitter import Module, Options, broken, find_emitter, naming
@@ -32,6 +32,7 @@ def functional_stages(captured: Capture) -> dict[str, Graph]:
 def lower(captured: Capture, backend: str, options: Options) -> Lowered:
     stages = functional_stages(captured)
     graph = stages["simplified"]
+    graph = replace(graph, paddable=tuple((k, graph.outputs[k].shape) for k in captured.paddable))
     devices = {value.type.device for value in graph.inputs}
     if backend == "auto":
         backend = "c" if devices <= {"cpu"} else "triton"

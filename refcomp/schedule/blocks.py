@@ -36,6 +36,8 @@ def lower_program(graph: Graph, shared: Shared) -> tuple[Places, Places, list[An
     moves = (item for item in all_steps(top.work) if isinstance(item, Move))
     moved = {place.buffer for move in moves for place in (move.target, move.source)}
     outputs = [top.output(*pair, moved) for pair in zip(graph.outputs, graph.output_layouts)]
+    for k, shape in graph.paddable:
+        outputs[k] = Place(outputs[k].buffer, replace(outputs[k].layout, shape=shape))
     return tuple(inputs), tuple(outputs), top.work
 
 
