@@ -69,4 +69,4 @@ def _joined(product: Product, group: Group, is_only_reader: bool, exprs: Express
 
             group = Group(exprs.rebuild(group.stores, relocate=relocate))
             product = replace(product, c=Place(store.buffer, product.c.layout))
-    return replace(product, epilogue=group)
+    return replace(product, epilogue=group, is_read_later=not is_only_reader)

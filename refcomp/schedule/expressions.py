@@ -112,7 +112,7 @@ class Expressions:
 
         def atom(old: Atom) -> Size | None:
             if isinstance(old, Indirect):
-                return Affine.of(Indirect(new[old.expr], old.extent))
+                return Affine.of(replace(old, expr=new[old.expr]))
             return indices.get(old) if indices else None
 
         for expr in needed_by(stores):

@@ -165,14 +165,15 @@ class Recurrence(Expr):
 
 @dataclass(frozen=True)
 class Indirect(Atom):
-    """An int64 expression used in an address. It is known to lie in `range(extent)`."""
+    """An int64 expression used in an address. It is known to lie in `range(least, extent)`."""
 
     expr: Expr
     extent: Size
+    least: int = 0
 
     @property
     def bounds(self) -> tuple[int, int]:
-        return 0, max(bounds(self.extent)[1] - 1, 0)
+        return self.least, max(bounds(self.extent)[1] - 1, self.least)
 
     @functools.cached_property
     def sort_key(self) -> str:

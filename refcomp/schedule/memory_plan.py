@@ -99,13 +99,13 @@ def _lifetimes(steps: Sequence[Step]) -> dict[Buffer, tuple[int, int]]:
             for buffer, (first, last) in spans.items():
                 if first <= start <= last:
                     spans[buffer] = (first, max(last, end))
-    for group in _swap_groups(flat):  # any of them may come to hold the memory of any other
+    for group in swap_groups(flat):  # any of them may come to hold the memory of any other
         both = min(spans[b][0] for b in group), max(spans[b][1] for b in group)
         spans.update(dict.fromkeys(group, both))
     return {b: span for b, span in spans.items() if b.role is Role.TEMPORARY and not b.grows}
 
 
-def _swap_groups(steps: Sequence[Step]) -> set[frozenset[Buffer]]:
+def swap_groups(steps: Sequence[Step]) -> set[frozenset[Buffer]]:
     groups: dict[Buffer, frozenset[Buffer]] = {}
     for swap in (step for step in steps if isinstance(step, Swap)):
         joined = frozenset().union(*(groups.get(buffer, [buffer]) for buffer in (swap.a, swap.b)))

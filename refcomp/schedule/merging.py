@@ -80,7 +80,11 @@ def reads_of(work: Work) -> set[Buffer]:
             combined = (store.buffer for store in work.stores if store.combine)
             return {*(x.buffer for x in work.exprs if isinstance(x, Load | Argument)), *combined}
         case Product():
-            return {work.a.buffer, work.b.buffer}
+            return {
+                work.a.buffer,
+                work.b.buffer,
+                *(reads_of(work.epilogue) if work.epilogue else ()),
+            }
         case Move():
             return {work.source.buffer}
         case Allocate():
@@ -95,7 +99,9 @@ def writes_of(work: Work) -> set[Buffer]:
     match work:
         case Group():
             return {store.buffer for store in work.stores}
-        case Product(c=place) | Move(target=place):
+        case Product():
+            return {work.c.buffer, *writes_of(work.epilogue)}
+        case Move(target=place):
             return {place.buffer}
         case Assign(buffer) | Allocate(buffer):
             return {buffer}
@@ -120,24 +126,49 @@ def merge_stores(items: Sequence[Any], target: Target, exprs: Expressions) -> li
     return _without_dead_stores(done)
 
 
+def join_scalars(block: Sequence[Work], target: Target, exprs: Expressions) -> list[Work]:
+    """A block that is merged already, with fewer groups that only compute scalars.
+
+    Each is put off until something needs it, and then joins the latest group that can take it.
+    """
+    done: list[Work] = []
+    waiting: list[Group] = []
+
+    def place_waiting() -> None:
+        for group in waiting:
+            done.append(group)
+            _join_earlier(done, len(done) - 1, target, exprs)
+        waiting.clear()
+
+    for item in block:
+        if isinstance(item, Group) and not item.axes and all(x.index == 0 for x in item.loads):
+            waiting.append(item)
+            continue
+        if _is_barrier(item) or any(_conflict(group, item) for group in waiting):
+            place_waiting()
+        done.append(item)
+    place_waiting()
+    return done
+
+
+def _conflict(first: Work, second: Work) -> bool:
+    writes = writes_of(second)
+    return bool(writes_of(first) & (reads_of(second) | writes) or reads_of(first) & writes)
+
+
 def _join_earlier(
     done: list[Work], position: int, target: Target, exprs: Expressions
 ) -> int | None:
     """Move the group at `position` into an earlier one if it can go there, and say which."""
     if not isinstance(group := done[position], Group):
         return None
-    reads, writes = reads_of(group), writes_of(group)
     for candidate in reversed(range(max(position - _LOOK_BACK, 0), position)):
         earlier = done[candidate]
         if isinstance(earlier, Group) and (merged := _merged(earlier, group, target, exprs)):
             done[candidate] = merged
             del done[position]
             return candidate
-        if (
-            _is_barrier(earlier)
-            or writes_of(earlier) & (reads | writes)
-            or reads_of(earlier) & writes
-        ):
+        if _is_barrier(earlier) or _conflict(earlier, group):
             break
     return None
 
@@ -158,6 +189,9 @@ def _merged(first: Group, second: Group, target: Target, exprs: Expressions) -> 
     stored = {(store.buffer, store.index): store for store in first.stores}
     forwarded: dict[Expr, Expr] = {}
     repeated = _repeated_loads(second)
+    if target.splits_long_rows and any(isinstance(expr, Fold) for expr in first.exprs):
+        # Each reduction over the pieces of a row would compute them again.
+        repeated.update(load for load in second.loads if not load.free <= set(second.axes))
     for load in second.loads:
         if (source := stored.get((load.buffer, load.index))) and load not in repeated:
             forwarded[load] = source.value

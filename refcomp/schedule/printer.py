@@ -35,6 +35,7 @@ from refcomp.schedule.program import (
     Product,
     Program,
     Repeat,
+    Series,
     Step,
     Swap,
 )
@@ -52,7 +53,9 @@ class _Names(dict[Any, str]):
     def atom(self, part: Atom) -> str:
         if part.parts:
             return spell_compound(part, self.atom)
-        return self[part.expr] if isinstance(part, Indirect) else str(part)
+        if isinstance(part, Indirect):  # an emitter may rely on its sign
+            return self[part.expr] + " signed" * (self.anonymous and part.least < 0)
+        return str(part)
 
     def index(self, size: Size) -> str:
         return spell(size, self.atom)
@@ -135,7 +138,9 @@ def print_program(program: Program) -> str:
 def _step_lines(steps: Iterable[Step], names: _Names, indent: str) -> Iterator[str]:
     for step in steps:
         yield f"{indent}{_step_text(step, names)}  # {step.location}"
-        if isinstance(step, Branch):
+        if isinstance(step, Series):
+            yield from _step_lines(step.body, names, indent + "    ")
+        elif isinstance(step, Branch):
             yield from _step_lines(step.if_true, names, indent + "    ")
             yield from [f"{indent}else:"] * bool(step.if_false)
             yield from _step_lines(step.if_false, names, indent + "    ")
@@ -165,6 +170,8 @@ def _step_text(step: Step, names: _Names) -> str:
             return f"allocate {names[buffer]}[{size}]"
         case Swap(a, b):
             return f"swap {names[a]} and {names[b]}"
+        case Series():
+            return "as one series:"
         case Branch(condition):
             return f"if {names[condition]}:"
         case Repeat(index, start, stop):

@@ -50,6 +50,7 @@ class Product:
     c: Place
     location: Location
     epilogue: Any = None  # a `Launch`, once the schedule is done
+    is_read_later: bool = True  # whether anything but the epilogue needs the product itself
 
 
 @dataclass(frozen=True)
@@ -107,6 +108,7 @@ class Branch:
     if_true: Steps
     if_false: Steps
     location: Location
+    why_on_host: str = ""  # if it waits for the device, and is not part of a `Series`
 
 
 @dataclass(frozen=True)
@@ -120,9 +122,23 @@ class Repeat:
     goes_on: Buffer | None  # a bool, in a register or in memory
     carried: tuple[Buffer, ...]  # what one turn leaves for the next
     location: Location
+    why_on_host: str = ""
 
 
-Step: TypeAlias = Launch | Product | Stop | Assign | Allocate | Swap | Branch | Repeat
+@dataclass(frozen=True)
+class Series:
+    """Steps that a device can be handed at once, since the host needs nothing back on the way.
+
+    They are launches, products, assignments that load nothing, and for a target that
+    `steers_itself`, branches and loops. Inside those no register is assigned, each condition is in
+    memory, and a loop has neither a `stop` nor a use for its index.
+    """
+
+    body: Steps
+    location: Location
+
+
+Step: TypeAlias = Launch | Product | Stop | Assign | Allocate | Swap | Branch | Repeat | Series
 Steps: TypeAlias = tuple[Any, ...]  # of `Step`, once the schedule is done
 
 
@@ -173,7 +189,7 @@ class Program:
 def blocks_of(step: Any) -> tuple[Steps, ...]:
     if isinstance(step, Branch):
         return step.if_true, step.if_false
-    return (step.body,) if isinstance(step, Repeat) else ()
+    return (step.body,) if isinstance(step, Repeat | Series) else ()
 
 
 def map_blocks(step: Any, function: Callable[[Steps], Iterable[Any]]) -> Any:
@@ -211,4 +227,6 @@ def buffers_of(step: Step) -> list[Buffer]:
             return [step.condition]
         case Repeat():
             return [step.index, *step.carried, *filter(None, [step.goes_on])]
+        case Series():
+            return []
     return [buffer for buffer in (step.holds, step.detail, *step.more) if buffer]

@@ -12,16 +12,18 @@ from refcomp.ir.verifier import verify
 from refcomp.passes.decompose import decompose
 from refcomp.passes.markers import remove_barriers
 from refcomp.passes.product_casts import fuse_product_casts, split_product_casts
+from refcomp.passes.rotate_loops import rotate_loops
 from refcomp.passes.simplify import Pass, simplify
 from refcomp.schedule.blocks import lower_program
 from refcomp.schedule.epilogues import with_epilogues
 from refcomp.schedule.kernels import Kernels
 from refcomp.schedule.loops import Buffer, Role
 from refcomp.schedule.lowering import Shared
-from refcomp.schedule.memory_plan import plan_memory
+from refcomp.schedule.memory_plan import plan_memory, swap_groups
 from refcomp.schedule.merging import Group, merge_stores, writes_of
 from refcomp.schedule.moves import Mover
 from refcomp.schedule.ownership import give_ownership
+from refcomp.schedule.pad_products import pad_products
 from refcomp.schedule.program import (
     Homecoming,
     Place,
@@ -33,7 +35,9 @@ from refcomp.schedule.program import (
     map_blocks,
 )
 from refcomp.schedule.registers import with_registers
+from refcomp.schedule.residence import with_residents
 from refcomp.schedule.split_reductions import split_reductions
+from refcomp.schedule.split_scans import split_scans
 from refcomp.schedule.target import Target
 
 
@@ -46,10 +50,14 @@ def prepare(graph: Graph, target: Target) -> Graph:
 
 
 def preparations(target: Target) -> dict[str, Pass]:
+    pays = target.pays_to_pad
     return {
         **({"fuse_product_casts": fuse_product_casts} if target.product_converts else {}),
         **({"split_product_casts": split_product_casts} if target.product_widens else {}),
+        **({"rotate_loops": rotate_loops} if target.steers_itself else {}),
         "decompose": lambda graph: decompose(graph, target.is_library_product),
+        **({"pad_products": lambda graph: pad_products(graph, pays)} if pays else {}),
+        **({"split_scans": lambda x: split_scans(x, target)} if target.splits_scans else {}),
         "split_reductions": lambda graph: split_reductions(graph, target),
         "the second simplify": simplify,
         "remove_barriers": remove_barriers,
@@ -70,20 +78,28 @@ def schedule(prepared: Graph, target: Target) -> Program:
         items = [map_blocks(item, merged) for item in block]
         return mover.resolved(merge_stores(items, target, shared.exprs))
 
+    def attached(block: Sequence[Any]) -> list[Any]:
+        return [map_blocks(item, attached) for item in with_epilogues(block, shared.exprs)]
+
     def launched(block: Sequence[Any]) -> Iterator[Any]:
-        for item in with_epilogues(block, shared.exprs) if target.has_epilogues else block:
+        for item in block:
             stored.update(writes_of(item))
             if isinstance(item, Group):
                 yield kernels.launch(item.stores)
             elif isinstance(item, Product) and item.epilogue:
-                stored.update(writes_of(item.epilogue))
                 yield replace(item, epilogue=kernels.launch(item.epilogue.stores, is_tiled=True))
             else:
                 yield map_blocks(item, launched)
 
-    steps = tuple(launched(merged(work)))
+    work = merged(work)
+    if target.has_epilogues:
+        work = attached(work)
+    if target.steers_itself and any(map(blocks_of, work)):
+        work = with_residents(work, outputs, shared)
+    steps = tuple(launched(work))
+    swapped = frozenset().union(*swap_groups(list(all_steps(steps))))
     homecomings = []
-    for buffer in mover.away:
+    for buffer in (each for each in mover.away if each in swapped):
         home, flat = replace(buffer), Layout.dense((buffer.size,))
         copy = shared.copy(Place(home, flat), Place(buffer, flat), prepared.location)
         homecomings.append(Homecoming(buffer, home, kernels.launch(copy)))

@@ -18,7 +18,7 @@ from refcomp.ir.terms import Term
 from refcomp.ir.types import FLOAT64, INT64
 from refcomp.schedule.memory_order import Footing, MemoryOrder, reduced_axes
 from refcomp.schedule.target import Target
-from refcomp.shapes.affine import Size, is_static, maximum, product
+from refcomp.shapes.affine import GREATEST, Size, is_static, maximum, product
 from refcomp.shapes.guesses import largest_count, typical_count
 
 # Narrower rows share cache lines, so walking down a column already streams.
@@ -27,12 +27,15 @@ _STREAMED_COLUMNS = 8
 
 def split_reductions(graph: Graph, target: Target) -> Graph:
     """Afterwards each reduction is short or has many results, and none is `SquaredDeviations`."""
-    splitter = _Splitter(MemoryOrder(graph), target)
+    usual = _Splitter(MemoryOrder(graph), target)
+    eager = _Splitter(usual.orders, replace(target, parallel_pieces=GREATEST))
     split: dict[Op, Op] = {}
     softmax_sums = _softmax_sums(graph) if target.has_online_softmax else {}
     differences: dict[Value, tuple[Value, ...]] = {}
+    read_twice = _read_twice(graph, softmax_sums) if target.splits_long_rows else set()
 
     def rule(builder: Builder, node: Node) -> Value | None:
+        splitter = eager if read_twice.intersection(node.results) else usual
         if node.op == ops.Ufunc(np.subtract):
             differences[node.result] = node.operands
         if isinstance(node.op, ops.Control):
@@ -59,6 +62,20 @@ def split_reductions(graph: Graph, target: Target) -> Graph:
         replace(n, op=split[n.op]) if isinstance(n.op, ops.Control) else n for n in graph.nodes
     )
     return replace(graph, nodes=tuple(nodes))
+
+
+def _read_twice(graph: Graph, softmax_sums: dict[Value, Value]) -> set[Value]:
+    """The reductions of known length that take part in a softmax or a variance."""
+    makers = {node.result: node for node in graph.nodes if len(node.results) == 1}
+    rows = {makers[difference].operands[0] for difference in softmax_sums.values()}
+    rows.update(x.operands[0] for x in makers.values() if isinstance(x.op, ops.SquaredDeviations))
+    return {
+        result
+        for result, node in makers.items()
+        if isinstance(node.op, ops.Reduce | ops.SquaredDeviations)
+        and (node.operands[0] in rows or result in softmax_sums)
+        and is_static(*(node.operands[0].shape[axis] for axis in node.op.axes))
+    }
 
 
 def _softmax_sums(graph: Graph) -> dict[Value, Value]:

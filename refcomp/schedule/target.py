@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -47,6 +48,14 @@ class Target:
     row_streams: int = 1
     # Whether a running maximum or minimum is better as a `Recurrence`.
     regroups_scans: bool = False
+    # Whether the device can decide branches and loops, so that the host need not wait for each.
+    steers_itself: bool = False
+    # Whether a few long scans are better as many short ones, for another pass over memory.
+    splits_scans: bool = False
+    # Whether to split each long row of a softmax or a variance, even if there are many.
+    splits_long_rows: bool = False
+    # Given a `pad_products.Trial`, whether that product is better padded.
+    pays_to_pad: Callable[[Any], bool] | None = None
 
     def is_parallel_enough(self, pieces: int, elements: int) -> bool:
         return pieces >= self.parallel_pieces or elements <= pieces * self.serial_elements

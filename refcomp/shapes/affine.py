@@ -306,7 +306,7 @@ def _divide(dividend: Size, divisor: Size) -> tuple[Size, Size]:
     if isinstance(divisor, int):
         # An address starts in [0, divisor), so that C's rounding will do.
         low, high = bounds(rest)
-        is_tight = low // divisor == high // divisor or not variables(rest)
+        is_tight = low // divisor == high // divisor or (low > -(2**48) and not variables(rest))
         shift = (low if is_tight else constant_part(rest)) // divisor
         whole, rest = whole + shift, rest - shift * divisor
     if bounds(rest)[0] >= 0 and bounds(divisor - _highest(rest))[0] > 0:
