@@ -26,6 +26,7 @@ class Options:
     allow_tf32: bool = False
     cuda_graphs: bool | None = None  # None: where they pay
     freeze: bool = False  # host arrays that the function closes over are constants in the graph
+    autotune: bool = False  # time more candidates for each kernel, if the emitter has any
 
 
 @dataclass(frozen=True)

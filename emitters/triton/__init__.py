@@ -1,60 +1,99 @@
 """The GPU back end: Triton kernels, launched by the shared executor.
 
 Writing the kernels needs neither a GPU nor Triton. Loading them needs Triton, and a GPU unless
-TRITON_INTERPRET=1.
+TRITON_INTERPRET=1. Where there is a CUDA GPU, some choices are made by timing on it.
 """
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 
-from emitters.triton import machines
-from emitters.triton.launches import library_routines, write_launches
+from emitters.triton import machines, padding
+from emitters.triton.account import account_of, can_be_node
+from emitters.triton.launches import LibraryProduct, Setting, write_launches
+from emitters.triton.loading import Loader
 from emitters.triton.source import interpreter_is_chosen, prelude_text
 from emitters.triton.target import TARGET
-from emitters.triton.variants import Family, Grid, dispatcher, typical_variant
+from emitters.triton.tuning import settled
+from emitters.triton.variants import Family, Grid, typical_variant
 from refcomp.emitter import Executable, KernelText, Module, Options
 from refcomp.errors import RefcompError
 from refcomp.ir.graph import Graph
 from refcomp.runtime.cuda.graphs import Replay
-from refcomp.runtime.executor import Executor, Routine
+from refcomp.runtime.executor import Executor, Routine, callers_memory, routine_steps
 from refcomp.schedule.program import Program
 from refcomp.schedule.schedule import prepare, schedule
-from refcomp.shapes.affine import static
+from refcomp.schedule.series import with_series
 
 DEVICES = ("cpu", "cuda")
 DYNAMIC = True
 
 # A graph takes about as long to launch as one kernel, and then its arguments must be compared.
-_SHORTEST_GRAPH = 4
+_SHORTEST_GRAPH = 2
 
 
 def emit(graph: Graph, options: Options) -> Module:
-    prepared = prepare(graph, TARGET)
-    program = schedule(prepared, TARGET)
-
-    @functools.cache
-    def grids(inputs_aligned: bool) -> list[Grid | Family]:
-        return write_launches(program, options, inputs_aligned, interpreter_is_chosen())
-
-    shown = (x if isinstance(x, Grid) else typical_variant(x) for x in dict.fromkeys(grids(True)))
-    kernels = list(dict.fromkeys(KernelText(x.kernel.name, x.kernel.text) for x in shown))
     devices = [value.type.device for value in graph.inputs]
+    return _emit(graph, options, devices, may_pad=True)
+
+
+def _emit(graph: Graph, options: Options, devices: Sequence[str], may_pad: bool) -> Module:
+    cuda, has_graphs = _cuda_if_present(), options.cuda_graphs is not False
+    setting = Setting(graph.name, options.allow_tf32, interpreter_is_chosen())
+    target, timings = replace(TARGET, steers_itself=has_graphs), list[str]()
+    if cuda and may_pad:
+        plain = Options(options.allow_tf32, cuda_graphs=False)
+        trial = functools.partial(_emit, options=plain, devices=["cuda"] * 2, may_pad=False)
+        pays = functools.partial(
+            padding.pays, allow_tf32=options.allow_tf32, emit=trial, reports=timings
+        )
+        target = replace(target, pays_to_pad=pays)
+    prepared = prepare(graph, target)
+    program, contests = settled(schedule(prepared, target), setting, options.autotune, cuda)
+    if has_graphs:
+        program = with_series(program, can_be_node, 1 if options.cuda_graphs else _SHORTEST_GRAPH)
+
+    steps = routine_steps(program)
+    written = write_launches(steps, setting)
+    own = dict.fromkeys(
+        x for x, step in zip(written, steps) if not isinstance(step, LibraryProduct)
+    )
+    shown = (x if isinstance(x, Grid) else typical_variant(x) for x in own)
+    kernels = list(dict.fromkeys(KernelText(x.kernel.name, x.kernel.text) for x in shown))
+    stages = {
+        "prepared": prepared,
+        "scheduled": program,
+        "launches": _Later(account_of, program, has_graphs),
+    }
+    if timings or contests:
+        stages["timings"] = "\n".join(dict.fromkeys([*timings, *contests]))
     return Module(
-        load=functools.partial(_load, program, options, devices, grids),
+        load=functools.partial(_load, program, setting, devices, written),
         source="\n\n".join([prelude_text(), *(kernel.source for kernel in kernels)]),
         kernels=kernels,
         peak_bytes=program.peak_bytes,
-        stages={"prepared": prepared, "scheduled": program},
+        stages=stages,
     )
 
 
+class _Later(functools.partial[str]):
+    """Text that is made only if it is printed."""
+
+    def __str__(self) -> str:
+        return self()
+
+
+def _cuda_if_present() -> machines.Machine | None:
+    try:
+        return None if interpreter_is_chosen() else machines.current()
+    except RefcompError:  # loading will say what is missing
+        return None
+
+
 def _load(
-    program: Program,
-    options: Options,
-    devices: Sequence[str],
-    grids: Callable[[bool], list[Grid | Family]],
+    program: Program, setting: Setting, devices: Sequence[str], written: Sequence[Grid | Family]
 ) -> Executable:
     machine = machines.current()
     if machine.interpreted and "cuda" in devices:
@@ -62,35 +101,15 @@ def _load(
             "Triton's interpreter cannot read arrays that are on the GPU.",
             "Unset TRITON_INTERPRET, or move the arrays with rc.to_numpy.",
         )
-    launchers: dict[machines.KernelSource, machines.Launcher] = {}
-
-    def load_all(kernels: Iterable[machines.KernelSource]) -> None:
-        new = [kernel for kernel in dict.fromkeys(kernels) if kernel not in launchers]
-        launchers.update(zip(new, machine.load(new)))
-
-    def load(kernel: machines.KernelSource) -> machines.Launcher:
-        load_all([kernel])
-        return launchers[kernel]
-
-    @functools.cache
-    def routine(work: Grid | Family) -> Routine:
-        if isinstance(work, Grid):
-            return launchers[work.kernel].on_grid(*static([work.programs]))
-        return dispatcher(work, load)
+    loader, steps = Loader(machine, setting), routine_steps(program)
 
     def routines(inputs_aligned: bool) -> list[Routine]:
-        wanted = grids(inputs_aligned)
-        taken = {} if machine.interpreted else library_routines(program, options, inputs_aligned)
-        load_all(x.kernel for k, x in enumerate(wanted) if isinstance(x, Grid) and k not in taken)
-        return [taken.get(k) or routine(work) for k, work in enumerate(wanted)]
+        if inputs_aligned:
+            return loader.routines(steps, written)
+        unaligned = callers_memory(program)
+        return loader.routines(steps, write_launches(steps, setting, unaligned), unaligned)
 
-    shortest = 1 if options.cuda_graphs else _SHORTEST_GRAPH
-    # Kernels with symbolic sizes are not recorded, so for them a series would only cost time.
-    recordable = sum(isinstance(work, Grid) for work in grids(True))
-    replays = options.cuda_graphs is not False and recordable >= shortest
-    series = functools.partial(Replay, least_length=shortest) if replays else None
     executor = Executor(
-        program, devices, machine, routines, None if machine.interpreted else series, shortest
+        program, devices, machine, routines, None if machine.interpreted else Replay
     )
-    was_cached = bool(launchers) and all(each.was_cached for each in launchers.values())
-    return Executable(executor.run, was_cached)
+    return Executable(executor.run, loader.was_cached)

@@ -44,7 +44,7 @@ def build(kernel: KernelSource, capability: int) -> Binary:
         kernel.text,
         prelude_text(),
         repr((kernel.name, kernel.signature, sorted(kernel.aligned), options, capability)),
-        _triton_version(),
+        triton_version(),
         os.environ.get("TRITON_PTXAS_PATH", ""),
     )
 
@@ -74,7 +74,7 @@ def build_all(kernels: Sequence[KernelSource], capability: int) -> list[Binary]:
 
 
 @functools.cache
-def _triton_version() -> str:
+def triton_version() -> str:
     # __init__.py holds the version, and the library's size tells builds of one version apart.
     folder = find_triton()
     sizes = sorted(path.stat().st_size for path in folder.glob("_C/libtriton*"))

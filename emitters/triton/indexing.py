@@ -86,7 +86,13 @@ class Indexing:
 
     def masks(self, axes: Collection[Symbol]) -> list[str]:
         """The conditions for a lane to be within all of the axes."""
-        return sorted(self._part_name(axis, "mask") for axis in axes if axis in self.masked)
+        return sorted({self._part_name(axis, "mask") for axis in axes if axis in self.masked})
+
+    def share_mask(self, axes: Iterable[Symbol], mask: str) -> None:
+        """The variable `mask` says which lanes are within these axes."""
+        for axis in axes:
+            self.masked.add(axis)
+            self._text.alias((axis, "mask"), mask)
 
     def index(self, index: Size) -> str:
         parts = []

@@ -73,7 +73,7 @@ def write_kernel(
     kernel: Kernel, name: str, tiling: Tiling, promises: Promises, overwrites: Collection[Buffer]
 ) -> Grid:
     """`overwrites` has the parameters that point into memory which the kernel also loads."""
-    writer, aligned = _Writer(kernel, tiling, promises, overwrites), promises.aligned
+    writer, aligned = Writer(kernel, tiling, promises, overwrites), promises.aligned
     text, sizes = writer.text, writer.sizes
     text.name(kernel, name)
     parameters = [text.name(buffer, buffer.name) for buffer in kernel.parameters]
@@ -86,11 +86,7 @@ def write_kernel(
         # Triton would still give each thread neighbouring elements, and then load them one by
         # one. That took 2.3 times as long as having no hints.
         aligned = frozenset() if splitting or tiling.leads else aligned
-    signature = tuple(
-        (scalars.scalar_type if buffer.role is Role.SCALAR else scalars.pointer_type)(buffer.dtype)
-        for buffer in kernel.parameters
-    )
-    signature += ("i64" if writer.is_wide else "i32",) * len(sizes)
+    signature = signature_of(kernel) + ("i64" if writer.is_wide else "i32",) * len(sizes)
     heading = ["@triton.jit", f"def {name}({', '.join([*parameters, *sizes.values()])}):"]
     names: dict[Any, str] = {p.variable: each for p, each in zip(kernel.parameters, parameters)}
     for size, parameter in sizes.items():
@@ -104,6 +100,13 @@ def write_kernel(
     source = "\n".join([*helpers, *heading, *text.lines, ""])
     programs = product(_blocks(axis, tiling) for axis in kernel.grid)
     return Grid(KernelSource(name, source, signature, aligned, tiling.warps), programs, (*sizes,))
+
+
+def signature_of(kernel: Kernel) -> tuple[str, ...]:
+    return tuple(
+        (scalars.scalar_type if buffer.role is Role.SCALAR else scalars.pointer_type)(buffer.dtype)
+        for buffer in kernel.parameters
+    )
 
 
 def is_flat(kernel: Kernel) -> bool:
@@ -122,7 +125,7 @@ def _blocks(axis: Symbol, tiling: Tiling) -> Size:
     return (extent_of(axis) + tiling.blocks[axis] - 1) // tiling.blocks[axis]
 
 
-class _Writer:
+class Writer:
     def __init__(
         self, kernel: Kernel, tiling: Tiling, promises: Promises, overwrites: Collection[Buffer]
     ) -> None:
@@ -130,8 +133,8 @@ class _Writer:
         self.is_wide = (
             promises.may_be_wide if is_symbolic(kernel) else needs_wide_indices(kernel, tiling)
         )
-        self._indexing, self._ranges = Indexing(tiling, self.text, self.is_wide), promises.ranges
-        self.sizes = self._indexing.sizes
+        self.indexing, self._ranges = Indexing(tiling, self.text, self.is_wide), promises.ranges
+        self.sizes = self.indexing.sizes
         self.recurrences: list[RecurrenceScan] = []
         self._latest: dict[Hashable, RecurrenceScan] = {}  # for each `_shared_work`
         self._kernel, self._overwrites = kernel, overwrites
@@ -139,25 +142,25 @@ class _Writer:
         self._has_loaded = False  # since the last barrier
 
     def write(self) -> None:
-        self._indexing.enter_grid(self._kernel.grid)
+        self.indexing.enter_grid(self._kernel.grid)
         self._write_point()
 
     def write_with_last_block_apart(self) -> None:
         """So that the other blocks need no mask."""
         (axis,) = self._kernel.grid
-        self._indexing.enter_grid([axis])
+        self.indexing.enter_grid([axis])
         is_known = is_static(axis.extent)
-        last = self.tiling.count(axis) - 1 if is_known else f"{self._indexing.count(axis)} - 1"
-        with self._scope(f"if {self._indexing.block_name(axis)} == {last}:"):
+        last = self.tiling.count(axis) - 1 if is_known else f"{self.indexing.count(axis)} - 1"
+        with self._scope(f"if {self.indexing.block_name(axis)} == {last}:"):
             self._write_point()
-        self._indexing.masked.remove(axis)
+        self.indexing.masked.remove(axis)
         with self._scope("else:"):
             self._write_point()
 
     def _write_point(self) -> None:
         for axis in self._kernel.grid:
-            self._indexing.define(axis)
-        self._write_body(self._kernel.body)
+            self.indexing.define(axis)
+        self.write_body(self._kernel.body)
 
     @contextlib.contextmanager
     def _scope(self, heading: str) -> Iterator[None]:
@@ -167,7 +170,7 @@ class _Writer:
             yield
         self._known = outside
 
-    def _write_body(self, body: Iterable[Statement]) -> None:
+    def write_body(self, body: Iterable[Statement]) -> None:
         for item in body:
             if isinstance(item, Loop):
                 self._write_loop(item)
@@ -177,13 +180,13 @@ class _Writer:
                 self._known.add(item)
                 self.text.cite(item.location)
                 if isinstance(item, Running):
-                    scan_of(item, self.tiling, self._indexing, self.text).turn()
+                    scan_of(item, self.tiling, self.indexing, self.text).turn()
                 else:
-                    self.text.add(f"{self._name(item)} = {self._value(item)}")
+                    self.text.add(f"{self._name(item)} = {self.value(item)}")
 
     def _write_loop(self, loop: Loop) -> None:
         """A loop of one block needs no `for`, so its values are still there for its siblings."""
-        axis, context = loop.axis, (self.tiling, self._indexing, self.text)
+        axis, context = loop.axis, (self.tiling, self.indexing, self.text)
         folds = [fold for fold in loop.folds if fold not in self._known]
         if loop.folds and not folds:
             return
@@ -194,13 +197,13 @@ class _Writer:
         self._start_recurrences(loop)
         # Turns beyond the end of the axis are masked, and so change nothing.
         is_bounded = extent_of(axis) in self._ranges and self.tiling.is_ragged(axis)
-        turns = self.tiling.count(axis) if is_bounded else self._indexing.count(axis)
-        heading = f"for {self._indexing.block_name(axis)} in range({turns}):"
+        turns = self.tiling.count(axis) if is_bounded else self.indexing.count(axis)
+        heading = f"for {self.indexing.block_name(axis)} in range({turns}):"
         with self._scope(heading) if self.tiling.has_several(axis) else contextlib.nullcontext():
             if axis not in self._known:
                 self._known.add(axis)
-                self._indexing.define(axis)
-            self._write_body(loop.body)
+                self.indexing.define(axis)
+            self.write_body(loop.body)
             for reduction in reductions:
                 reduction.turn()
             if loop.ordered and any(
@@ -217,7 +220,7 @@ class _Writer:
         for work, expr in {_shared_work(expr): expr for expr in wanted}.items():
             hint = f"{self.text.name(self._kernel, '')}_combine"
             function = self.text.name((hint, len(self.recurrences)), hint)
-            scan = RecurrenceScan(expr, function, self.tiling, self._indexing, self.text)
+            scan = RecurrenceScan(expr, function, self.tiling, self.indexing, self.text)
             self.recurrences.append(scan)
             self._latest[work] = scan
             scan.start()
@@ -225,7 +228,7 @@ class _Writer:
     def _name(self, expr: Expr) -> str:
         return self.text.name(expr, expr.name)
 
-    def _value(self, expr: Expr) -> str:
+    def value(self, expr: Expr) -> str:
         match expr:
             case Const(value):
                 return scalars.constant(value)
@@ -234,15 +237,15 @@ class _Writer:
             case Position(int(number)):
                 return scalars.constant(expr.dtype.type(number))
             case Position(index):
-                is_wide = self._indexing.is_wide or indirections(index)
-                position = self._indexing.index(index)
+                is_wide = self.indexing.is_wide or indirections(index)
+                position = self.indexing.index(index)
                 if expr.dtype == (INT64 if is_wide else INT32):
                     return position
                 return f"({position}).to({scalars.type_name(expr.dtype)})"
             case Load(index, buffer):
                 self._has_loaded = True
-                mask = _mask_option(self._indexing.masks(expr.free))
-                loaded = f"tl.load({self._indexing.address(buffer, index)}{mask})"
+                mask = _mask_option(self.indexing.masks(expr.free))
+                loaded = f"tl.load({self.indexing.address(buffer, index)}{mask})"
                 return scalars.from_memory(loaded, expr.dtype)
             case Recurrence():
                 if (scan := self._latest[_shared_work(expr)]) not in self._known:
@@ -254,7 +257,7 @@ class _Writer:
         return scalars.operation(expr.op, expr.operands[0].dtype, names)
 
     def _write_store(self, store: Store) -> None:
-        indexing, dtype, value = self._indexing, store.buffer.dtype, self._name(store.value)
+        indexing, dtype, value = self.indexing, store.buffer.dtype, self._name(store.value)
         self.text.cite(store.location)
         if self._has_loaded and store.buffer in self._overwrites:
             # Several threads may load an element that only one of them stores.
@@ -275,7 +278,7 @@ class _Writer:
 
     def _atomic(self, store: Store, combine: np.ufunc, address: str, masks: list[str]) -> str:
         dtype, shape = store.buffer.dtype, self.tiling.shape(store.axes)
-        value = self._indexing.spread(self._name(store.value), store.value.free, store.axes)
+        value = self.indexing.spread(self._name(store.value), store.value.free, store.axes)
         native = None if dtype.kind == "f" else _INTEGER_ATOMICS.get(combine)
         if native or (combine is np.add and dtype != FLOAT32):
             options = f'{_mask_option(masks)}, sem="relaxed"'

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import math
 import textwrap
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
+from emitters.triton.epilogue import Epilogue, Tile, write_epilogue
 from emitters.triton.source import KernelSource, stating_multiple
 from emitters.triton.variants import Grid
 from refcomp.shapes import affine
 from refcomp.shapes.affine import Shape, Size, Variable, static
+from refcomp.shapes.guesses import typical_count
 
 # A dtype's name in a signature. In the language it has NumPy's name.
 _TYPES = {"float16": "fp16", "bfloat16": "bf16", "float32": "fp32", "float64": "fp64"}
@@ -33,6 +35,23 @@ class Tiles:
     k: int
     warps: int
     stages: int
+
+
+@dataclass(frozen=True)
+class Style:
+    """What autotuning may choose."""
+
+    tiles: Tiles
+    has_descriptors: bool
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """What a product needs to know about a GPU that is not NVIDIA's."""
+
+    cores: int
+    tiles: tuple[Tiles, ...]  # largest first
+    has_descriptors: bool
 
 
 # Largest first. The first that gives most multiprocessors a tile is taken. Each leading entry
@@ -74,10 +93,15 @@ class Problem:
     dtype: np.dtype[Any]
     result_dtype: np.dtype[Any]
     allow_tf32: bool
+    hardware: Hardware | None = None
 
     @property
     def uses_tf32(self) -> bool:
         return self.allow_tf32 and self.dtype == np.float32
+
+    @property
+    def multiplications(self) -> int:
+        return typical_count([self.m, self.n, self.k, *(axis[0] for axis in self.batch)])
 
     def labelled_sizes(self) -> Iterator[tuple[str, Size]]:
         """The extents, and then the strides, with names that a kernel can use."""
@@ -92,7 +116,7 @@ class Problem:
         batch, strides = (
             tuple(tuple(map(function, x)) for x in y) for y in (self.batch, self.strides)
         )
-        return Problem(m, n, k, batch, strides, self.dtype, self.result_dtype, self.allow_tf32)
+        return replace(self, m=m, n=n, k=k, batch=batch, strides=strides)
 
 
 @dataclass(frozen=True)
@@ -179,26 +203,40 @@ class Product:
         return "float64" if self.a.dtype == np.float64 else "float32"
 
 
-def matmul_kernel(problem: Problem, name: str, is_aligned: bool, interpreted: bool) -> Grid:
-    """A kernel of three pointers, for static sizes."""
-    return write_matmul(
-        problem, name, choose_method(problem, is_aligned, interpreted, problem), (), {}
-    )
+def matmul_kernel(
+    problem: Problem,
+    name: str,
+    is_aligned: bool,
+    interpreted: bool,
+    style: Style | None = None,
+    epilogue: Epilogue | None = None,
+    aligned_in_epilogue: Iterable[int] = (),
+) -> Grid:
+    """For static sizes."""
+    method = choose_method(problem, is_aligned, interpreted, problem, style)
+    grid = write_matmul(problem, name, method, (), {}, epilogue)
+    aligned = grid.kernel.aligned | {3 + position for position in aligned_in_epilogue}
+    return grid._replace(kernel=replace(grid.kernel, aligned=aligned))
 
 
 def choose_method(
-    problem: Problem, is_aligned: bool, interpreted: bool, tiled_like: Problem
+    problem: Problem,
+    is_aligned: bool,
+    interpreted: bool,
+    tiled_like: Problem,
+    style: Style | None = None,
 ) -> Method:
     """Both problems have static sizes."""
-    tiles = _choose_tiles(tiled_like, interpreted)
+    tiles = style.tiles if style else _choose_tiles(tiled_like, interpreted)
     product = Product.of(problem, tiles)
     batch, (k,) = [static(axis) for axis in product.batch], static([problem.k])
     is_exacting = problem.dtype.itemsize >= 4 and not problem.uses_tf32
     stretch = max(_STRETCH, 1 << (k.bit_length() // 2))
+    may_describe = all(x is None or x.has_descriptors for x in (problem.hardware, style))
     return Method(
         tiles,
         is_aligned,
-        has_descriptors=is_aligned and _suits_descriptors(product),
+        has_descriptors=may_describe and is_aligned and _suits_descriptors(product),
         is_wide=max(product.a.reach, product.b.reach, product.c.reach) >= 2**31,
         is_batch_wide=max(sum(abs(axis[0] * axis[i]) for axis in batch) for i in (1, 2, 3))
         >= 2**31,
@@ -212,8 +250,12 @@ def write_matmul(
     method: Method,
     sizes: Sequence[Variable],
     multiples: Mapping[Variable, int],
+    epilogue: Epilogue | None = None,
 ) -> Grid:
-    """A kernel of three pointers and `sizes`. Each symbolic size in the problem is one of those."""
+    """A kernel of three pointers, and `sizes` or the epilogue's parameters.
+
+    Each symbolic size in the problem is one of `sizes`.
+    """
     tiles, product = method.tiles, Product.of(problem, method.tiles)
     programs = affine.product(axis[0] for axis in product.batch) * product.tiles_per_matrix
     if method.has_descriptors:
@@ -221,29 +263,56 @@ def write_matmul(
         lines, stages = _with_descriptors(product, programs), _DESCRIPTOR_STAGES
     else:
         lines, stages = _with_pointers(product, method), tiles.stages
+    more, types = [size.name for size in sizes], ("i64" if method.is_wide else "i32",) * len(sizes)
+    if epilogue:
+        tile = _tile(product, method)
+        ending, more, types = write_epilogue(epilogue, tile, [name, *lines])
+        # The last line stores the product.
+        ending = _indent(ending) if method.has_descriptors else ending
+        lines = [*(lines if epilogue.stores_product else lines[:-1]), *ending]
     m, n, k = problem.m, problem.n, problem.k
     extents = "".join(f"{axis[0]}, " for axis in product.batch)
     lines[:0] = [
         f"# c[{extents}{m}, {n}] = a[{extents}{m}, {k}] @ b[{extents}{k}, {n}]",
         *(stating_multiple(size.name, multiple) for size, multiple in multiples.items()),
     ]
-    parameters = ", ".join(["a", "b", "c", *(size.name for size in sizes)])
+    parameters = ", ".join(["a", "b", "c", *more])
     text = "\n".join(["@triton.jit", f"def {name}({parameters}):", *_indent(lines), ""])
     signature = tuple(f"*{_TYPES[x.dtype.name]}" for x in (product.a, product.b, product.c))
-    signature += ("i64" if method.is_wide else "i32",) * len(sizes)
+    signature += types
     positions = frozenset(range(3) if method.is_aligned else ())
     return Grid(KernelSource(name, text, signature, positions, tiles.warps, stages), programs)
+
+
+def styles_for(problem: Problem) -> list[Style]:
+    """For static sizes."""
+    m, n, k = static([problem.m, problem.n, problem.k])
+    found = []
+    for wanted in _tile_sizes(problem):
+        tiles = _fitted(wanted, m, n, k)
+        found += [Style(tiles, False), Style(replace(tiles, warps=12 - tiles.warps), False)]
+        found += [Style(tiles, True)] * _suits_descriptors(Product.of(problem, tiles))
+    return found
+
+
+def _tile_sizes(problem: Problem) -> tuple[Tiles, ...]:
+    single = _TF32_TILES if problem.uses_tf32 else _SINGLE_TILES
+    return {2: _HALF_TILES, 4: single, 8: _DOUBLE_TILES}[problem.dtype.itemsize]
 
 
 def _choose_tiles(problem: Problem, interpreted: bool) -> Tiles:
     m, n, k = static([problem.m, problem.n, problem.k])
     matrices = math.prod(static(axis[0] for axis in problem.batch))
-    single = _TF32_TILES if problem.uses_tf32 else _SINGLE_TILES
-    by_itemsize = {2: _HALF_TILES, 4: single, 8: _DOUBLE_TILES}
-    for wanted in (_INTERPRETED_TILES,) if interpreted else by_itemsize[problem.dtype.itemsize]:
-        tiles = replace(wanted, m=_fit(wanted.m, m), n=_fit(wanted.n, n), k=_fit(wanted.k, k))
-        if matrices * -(-m // tiles.m) * -(-n // tiles.n) >= _BUSY_SHARE * _MULTIPROCESSORS:
+    hardware = problem.hardware or Hardware(_MULTIPROCESSORS, _tile_sizes(problem), True)
+    for wanted in (_INTERPRETED_TILES,) if interpreted else hardware.tiles:
+        tiles = _fitted(wanted, m, n, k)
+        if matrices * -(-m // tiles.m) * -(-n // tiles.n) >= _BUSY_SHARE * hardware.cores:
             break
+    return tiles
+
+
+def _fitted(wanted: Tiles, m: int, n: int, k: int) -> Tiles:
+    tiles = replace(wanted, m=_fit(wanted.m, m), n=_fit(wanted.n, n), k=_fit(wanted.k, k))
     return tiles if (tiles.m, tiles.n) == (wanted.m, wanted.n) else replace(tiles, warps=4)
 
 
@@ -295,6 +364,24 @@ def _with_pointers(product: Product, method: Method) -> list[str]:
         *_sum_over_inner(product, step, method.stretch),
         f"tl.store({_addresses(c)}, {_result(product)}{_mask(row_mask + column_mask)})",
     ]
+
+
+def _tile(product: Product, method: Method) -> Tile:
+    rows, columns = product.c.axes
+    down, across = "rows", "columns"
+    if method.has_descriptors:
+        down, across = (f"({x.index[:-1]} + tl.arange(0, {x.tile}))" for x in (rows, columns))
+    before = (
+        f"tl.program_id(0){'.to(tl.int64)' * method.is_batch_wide} // {product.tiles_per_matrix}"
+    )
+    return Tile(
+        (rows.tile, columns.tile),
+        f"{before} * {rows.size} + {down}" if product.batch else down,
+        across,
+        f"{down}[:, None] < {rows.size}" * rows.is_ragged,
+        f"{across}[None, :] < {columns.size}" * columns.is_ragged,
+        _result(product),
+    )
 
 
 def _sum_over_inner(product: Product, step: list[str], stretch: int | None) -> list[str]:

@@ -15,6 +15,14 @@ _LEAST_PRODUCT_SIZE = 8
 _ONE_TILE, _LONG_SUM = 32 * 32, 16384
 
 
+# An H100's. They only settle what is worth timing.
+BYTES_A_SECOND, LAUNCH_SECONDS = 3e12, 2e-6
+
+
+def multiplications_a_second(dtype: DType, allow_tf32: bool) -> float:
+    return {2: 400e12, 4: 200e12 if allow_tf32 else 25e12, 8: 30e12}[dtype.itemsize]
+
+
 def is_library_product(dtype: DType, m: int, n: int, k: int) -> bool:
     is_one_long_sum = m * n <= _ONE_TILE and k >= _LONG_SUM
     return is_float(dtype) and min(m, n, k) >= _LEAST_PRODUCT_SIZE and not is_one_long_sum
@@ -45,4 +53,8 @@ TARGET = Target(
     is_product_operand=is_product_operand,
     product_converts=True,
     is_atomic=is_atomic,
+    has_epilogues=True,
+    has_online_softmax=True,
+    splits_scans=True,
+    splits_long_rows=True,
 )

@@ -10,6 +10,7 @@ import math
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from emitters.triton.sizes import strides
 from refcomp.schedule.estimates import FUNCTION_COST, operation_cost
@@ -59,6 +60,16 @@ _CACHED_REUSE = 8
 _MOST_PADDING = 0.2
 
 
+class Leaning(NamedTuple):
+    """For autotuning: factors on the usual size of a tile, and on the elements for each thread."""
+
+    tile: float = 1
+    lanes: float = 1
+
+
+USUAL = Leaning()
+
+
 @dataclass(frozen=True)
 class Tiling:
     grid: Nest
@@ -93,7 +104,10 @@ class Tiling:
 
 
 def choose_tiling(
-    kernel: Kernel, offsets: Mapping[Buffer, int], stand_ins: Mapping[Symbol, int]
+    kernel: Kernel,
+    offsets: Mapping[Buffer, int],
+    stand_ins: Mapping[Symbol, int],
+    leaning: Leaning = USUAL,
 ) -> Tiling:
     """`offsets` has where each parameter is expected to point in its buffer, if that is known.
 
@@ -115,14 +129,17 @@ def choose_tiling(
         if axis in streamed:
             sizes.grow(axis, _LOOP_TILE, _COALESCED_RUN)
     for axis in free:
-        if axis not in kernel.grid and not sizes.take_whole(axis, _whole_tile(axis, everything)):
-            sizes.grow(axis, min(_LOOP_TILE, _whole_tile(axis, everything)))
+        most = _whole_tile(axis, everything)
+        if axis not in kernel.grid and not sizes.take_whole(axis, most * leaning.tile):
+            sizes.grow(axis, min(_LOOP_TILE * leaning.tile, most))
     for axis in free:
         if axis in kernel.grid:
             programs = math.prod(-(-extents[a] // sizes.blocks[a]) for a in kernel.grid)
             spread = max(_SMALL_TILE, sizes.tile(axis) * programs // _ENOUGH_PROGRAMS)
             run = _INTERIOR_RUN if axis in leads and len(axes) > 1 else math.inf
-            sizes.grow(axis, min(_INTERIOR_TILE if leads else _GRID_TILE, spread), run)
+            sizes.grow(
+                axis, leaning.tile * min(_INTERIOR_TILE if leads else _GRID_TILE, spread), run
+            )
 
     if has_loops:
         # Each lane is a copy of the code, and 64 of a few libdevice functions take 16 s to build.
@@ -135,6 +152,7 @@ def choose_tiling(
     else:
         lanes = _INTERIOR_LANES if leads else vector_lanes(kernel)
     tile = max(map(sizes.tile, axes), default=1)
+    lanes = int(lanes * leaning.lanes)
     warps = max(tile // lanes, min(tile // _GRID_LANES, _FEW_THREADS), _WARP_SIZE) // _WARP_SIZE
     dimensions = _dimensions([axis for axis in axes if sizes.blocks[axis] > 1], nests)
     warps = min(warps, _MOST_WARPS)
@@ -151,7 +169,7 @@ class _Sizes:
         """The largest that the axis is part of."""
         return max(math.prod(self.blocks[a] for a in nest) for nest in self.nests if axis in nest)
 
-    def grow(self, axis: Symbol, most_tile: int, most_block: float = math.inf) -> None:
+    def grow(self, axis: Symbol, most_tile: float, most_block: float = math.inf) -> None:
         extent = self.extents[axis]
         while self.blocks[axis] < min(extent, most_block) and 2 * self.tile(axis) <= most_tile:
             doubled = 2 * self.blocks[axis]
@@ -160,7 +178,7 @@ class _Sizes:
                 return
             self.blocks[axis] = doubled
 
-    def take_whole(self, axis: Symbol, most_tile: int) -> bool:
+    def take_whole(self, axis: Symbol, most_tile: float) -> bool:
         whole = 1 << (self.extents[axis] - 1).bit_length()
         if fits := self.tile(axis) // self.blocks[axis] * whole <= most_tile:
             self.blocks[axis] = whole

@@ -46,7 +46,10 @@ def typical_variant(family: Family) -> Grid:
     return family.write(family.choose(_evaluator(family, family.measures)(*values), True))
 
 
-def dispatcher(family: Family, load: Callable[[KernelSource], Launcher]) -> Routine:
+def dispatcher(
+    family: Family, load: Callable[[KernelSource], Launcher]
+) -> tuple[Routine, Callable[..., Any]]:
+    """The routine, and a function that gives its launcher, programs and arguments instead."""
     measure = _evaluator(family, family.measures)
 
     @functools.cache
@@ -63,15 +66,20 @@ def dispatcher(family: Family, load: Callable[[KernelSource], Launcher]) -> Rout
     # Written out, since looping over the operands would add a microsecond to every launch.
     operands = range(max(family.passed, 1 + max(family.variables.values())))
     low_bits = " | ".join(["0", *(f"v{k}" for k in family.vector_pointers)])
+    picking = f"pick(not ({low_bits}) % {ALIGNMENT}, {_listed(family.variables.values())})"
+    passed = f"{_listed(operands[: family.passed])}, *sizes"
     text = f"""
 def launch({_listed(operands)}):
-    is_aligned = not ({low_bits}) % {ALIGNMENT}
-    launcher, programs, sizes = pick(is_aligned, {_listed(family.variables.values())})
-    launcher(programs, {_listed(operands[: family.passed])}, *sizes)
+    launcher, programs, sizes = {picking}
+    launcher(programs, {passed})
+
+def resolve({_listed(operands)}):
+    launcher, programs, sizes = {picking}
+    return launcher, programs, ({passed})
 """
     namespace: dict[str, Callable[..., Any]] = {"pick": pick}
     exec(text, namespace)
-    return namespace["launch"]
+    return namespace["launch"], namespace["resolve"]
 
 
 def _evaluator(family: Family, sizes: Sequence[Size]) -> Callable[..., Numbers]:

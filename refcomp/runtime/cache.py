@@ -98,6 +98,11 @@ def fetch(name: str, build: Callable[[], bytes]) -> Entry:
         raise RefcompError(cause, SPACE_ADVICE) from None
 
 
+def holds(name: str) -> bool:
+    """Whether `fetch` is likely to find it."""
+    return (_chosen_folder() / name).exists() or (folder() / name).exists()
+
+
 def is_about_space(complaint: str) -> bool:
     """Whether a compiler says that it had no room for a file."""
     reasons = [*map(os.strerror, (errno.ENOSPC, errno.EDQUOT, errno.EFBIG))]

@@ -282,6 +282,7 @@ def compile(
     freeze: bool = False,
     allow_tf32: bool = False,
     cuda_graphs: bool | None = None,
+    autotune: bool = False,
     activation_memory_budget: float = 1.0,
     activation_memory_budget_solver: str | Solver = "dp",
     verify: bool | str | os.PathLike[str] = False,
@@ -297,22 +298,26 @@ def compile(
     allow_tf32: float32 products on the GPU may use TF32.
     cuda_graphs: None replays launches as CUDA graphs where that pays, True wherever it can, and
         False never.
+    autotune: on a GPU, time several forms of each kernel, and keep the fastest in the cache.
     activation_memory_budget: the share of the fastest partition's bytes that a gradient may save.
     activation_memory_budget_solver: "greedy", "dp", "ilp", or `solver(candidates, budget_bytes)`.
     verify: True compares each call with plain NumPy, and raises a VerificationError on a
         difference. So does the name of a folder, which then takes the reduced scripts.
     """
-    _require_supported(others)
+    for name in others:
+        raise TypeError(f"rc.compile() got an unexpected keyword argument {name!r}")
     if dynamic not in (None, True, False):
         raise TypeError(f"dynamic must be None, True or False, not {dynamic!r}")
     dynamic = None if dynamic is None else bool(dynamic)
-    if freeze not in (True, False):
-        raise TypeError(f"freeze must be True or False, not {freeze!r}")
+    for name, flag in (("freeze", freeze), ("autotune", autotune)):
+        if flag not in (True, False):
+            raise TypeError(f"{name} must be True or False, not {flag!r}")
     if cuda_graphs not in (None, True, False):
         raise TypeError(f"cuda_graphs must be None, True or False, not {cuda_graphs!r}")
     if not isinstance(verify, bool | str | os.PathLike) or verify == "":
         raise TypeError(f"verify must be True, False or the name of a folder, not {verify!r}")
-    options = Options(allow_tf32, None if cuda_graphs is None else bool(cuda_graphs), bool(freeze))
+    cuda_graphs = None if cuda_graphs is None else bool(cuda_graphs)
+    options = Options(allow_tf32, cuda_graphs, bool(freeze), bool(autotune))
     if backend != "auto":
         find_emitter(backend)
     budget = Budget(activation_memory_budget, activation_memory_budget_solver)
@@ -330,18 +335,6 @@ def compile(
         return Verified(compiled, None if verify is True else os.path.abspath(verify), True)
 
     return again if fn is None else again(fn)
-
-
-# Options of which only the default is built.
-_DEFAULTS = {"autotune": False}
-
-
-def _require_supported(options: dict[str, Any]) -> None:
-    for name, value in options.items():
-        if name not in _DEFAULTS:
-            raise TypeError(f"rc.compile() got an unexpected keyword argument {name!r}")
-        if value != _DEFAULTS[name]:
-            raise RefcompError(f"{name}={value!r} is not supported yet.", "Leave that option out.")
 
 
 def trace(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Graph:

@@ -21,9 +21,9 @@ from refcomp.runtime.cuda.array import DeviceArray
 from refcomp.runtime.host_code import HostCode
 from refcomp.runtime.routines import (
     ALIGNMENT,
+    Joiner,
     Loader,
     Routine,
-    Series,
     callers_memory,
     operands,
     routine_steps,
@@ -36,10 +36,10 @@ __all__ = [
     "Block",
     "Executor",
     "HostMemory",
+    "Joiner",
     "Loader",
     "Machine",
     "Routine",
-    "Series",
     "callers_memory",
     "operands",
     "routine_steps",
@@ -87,8 +87,7 @@ class HostMemory:
 class Executor:
     """`run` is an `Executable`'s. A call keeps its state to itself, so threads need no lock.
 
-    `devices` says where each input is. `series` joins the routines that run in a row, where there
-    are at least `shortest_series` of them.
+    `devices` says where each input is. Without `join`, the steps of a series run one by one.
     """
 
     def __init__(
@@ -97,10 +96,9 @@ class Executor:
         devices: Sequence[str],
         machine: Machine,
         load: Loader,
-        series: Series | None = None,
-        shortest_series: int = 1,
+        join: Joiner | None = None,
     ) -> None:
-        self._machine, self._load, self._series = machine, load, series
+        self._machine, self._load, self._join = machine, load, join
         roles = [place.buffer.role for place in program.inputs]
         arrays = [k for k, role in enumerate(roles) if role is Role.INPUT]
         self._scalars = [k for k, role in enumerate(roles) if role is Role.SCALAR]
@@ -115,9 +113,9 @@ class Executor:
             allocate=machine.allocate,
             read=functools.partial(_read, machine),
             result=DeviceArray if self._on_device else functools.partial(_download, machine),
-            shortest_series=shortest_series if series else None,
+            has_series=join is not None,
         )
-        self._execute = {True: self._code.bind(load(True), series)}
+        self._execute = {True: self._code.bind(load(True), join)}
 
     def run(self, *inputs: Any) -> list[Any]:
         values, low_bits = list(inputs), 0
@@ -132,7 +130,7 @@ class Executor:
                 values[k] = inputs[k].item()
         is_aligned = not low_bits % ALIGNMENT
         if is_aligned not in self._execute:
-            self._execute[is_aligned] = self._code.bind(self._load(is_aligned), self._series)
+            self._execute[is_aligned] = self._code.bind(self._load(is_aligned), self._join)
         if not self._on_host:
             return self._execute[is_aligned](*values)
 

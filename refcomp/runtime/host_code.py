@@ -8,14 +8,14 @@ from __future__ import annotations
 
 import itertools
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from refcomp.ir import ops
 from refcomp.ir.types import DType
-from refcomp.runtime.routines import Routine, Series, operands, routine_steps
+from refcomp.runtime.routines import Joiner, Routine, Task, operands, routine_steps
 from refcomp.schedule.loops import (
     Apply,
     Argument,
@@ -28,6 +28,7 @@ from refcomp.schedule.loops import (
     Role,
     walk,
 )
+from refcomp.schedule.ordering import Ordering
 from refcomp.schedule.program import (
     Allocate,
     Assign,
@@ -37,9 +38,14 @@ from refcomp.schedule.program import (
     Product,
     Program,
     Repeat,
+    Series,
     Step,
+    Steps,
     Stop,
     Swap,
+    all_steps,
+    blocks_of,
+    buffers_of,
 )
 from refcomp.shapes.affine import Atom, Size, as_python, maximum
 
@@ -63,8 +69,7 @@ class HostCode:
     """The function takes an address or a number for each input, and gives the outputs.
 
     It calls `allocate(nbytes)` for a block, `read(address, dtype)` for a NumPy scalar, and `result`
-    with a `DeviceArray`'s arguments for an output. With `shortest_series`, that many routines or
-    more in a row, with nothing between them that needs their results, are called as one series.
+    with a `DeviceArray`'s arguments for an output. With `has_series`, a `Series` is one call.
     """
 
     def __init__(
@@ -74,10 +79,10 @@ class HostCode:
         allocate: Callable[..., Any],
         read: Callable[..., Any],
         result: Callable[..., Any],
-        shortest_series: int | None = None,
+        has_series: bool = False,
     ) -> None:
-        self._program, self._shortest_series = program, shortest_series
-        self._series: list[list[int]] = []  # the positions of the routines in each
+        self._program, self._has_series = program, has_series
+        self._series: list[Series] = []
         self._names: dict[Buffer | Atom | Expr, str] = {}
         self._globals: dict[str, Any] = {"allocate": allocate, "read": read, "result": result}
         self._globals |= {self._name(buffer): at for buffer, at in constants.items()}
@@ -89,16 +94,29 @@ class HostCode:
         self._code = compile(self.text, "<refcomp host program>", "exec")
 
     def bind(
-        self, routines: Sequence[Routine], series: Series | None = None
+        self, routines: Sequence[Routine], join: Joiner | None = None
     ) -> Callable[..., list[Any]]:
         namespace = dict(self._globals)
         namespace.update((f"routine{k}", each) for k, each in enumerate(routines))
-        for k, positions in enumerate(self._series):
-            assert series is not None
-            namespace[f"series{k}"] = series([routines[position] for position in positions])
+        if join and self._series:
+            ordering = Ordering(self._program)
+            for k, series in enumerate(self._series):
+                tasks = self._tasks(series.body, routines, ordering, itertools.count())
+                namespace[f"series{k}"] = join(tasks)
         exec(self._code, namespace)
         function: Callable[..., list[Any]] = namespace["execute"]
         return np.errstate(all="ignore")(function) if self._computes else function
+
+    def _tasks(
+        self, block: Steps, routines: Sequence[Routine], ordering: Ordering, calls: Iterator[int]
+    ) -> tuple[Task, ...]:
+        steps, tasks = [step for step in block if not isinstance(step, Assign)], []
+        for step, after in zip(steps, ordering.prerequisites(steps)):
+            call = next(calls)
+            blocks = tuple(self._tasks(x, routines, ordering, calls) for x in blocks_of(step))
+            routine = None if blocks else routines[self._positions[id(step)]]
+            tasks.append(Task(routine, call, after, blocks))
+        return tuple(tasks)
 
     def _function(self) -> list[str]:
         program = self._program
@@ -137,7 +155,7 @@ class HostCode:
         for place in program.outputs:
             if place.buffer.role is not Role.SCALAR and not place.buffer.grows:
                 lines += self._allocation(
-                    place.buffer, self._bytes(place.buffer, place.layout.size)
+                    place.buffer, self._bytes(place.buffer, place.buffer.size)
                 )
         start = "scratch.pointer + " if program.scratch_bytes else ""
         offsets = program.temporaries.items()
@@ -154,29 +172,31 @@ class HostCode:
 
     def _block(self, steps: Iterable[Step], depth: int) -> list[str]:
         if depth < _MOST_NESTED:
-            groups = itertools.groupby(steps, _can_be_in_series)
-            return [line for _, group in groups for line in self._group(list(group), depth)]
+            return [line for step in steps for line in self._step(step, depth)]
         self._functions.append(self._block(steps, 0))
         return [f"nested{len(self._functions) - 1}()"]
 
-    def _group(self, steps: Sequence[Step], depth: int) -> list[str]:
-        calls = [step for step in steps if isinstance(step, Launch | Product)]
-        if self._shortest_series is None or len(calls) < self._shortest_series:
-            return [line for step in steps for line in self._step(step, depth)]
-        lines = []
-        for step in steps:
+    def _series_call(self, series: Series) -> list[str]:
+        lines, calls = [], list[str]()
+        for step in all_steps(series.body):
+            if isinstance(step, Assign):
+                lines += self._step(step, 0)
+                continue
             if isinstance(step, Launch | Product):
-                lines.append(f"call{self._positions[id(step)]} = ({self._arguments(step)},)")
+                arguments = self._arguments(step)
             else:
-                lines += self._step(step, depth)
-        self._series.append(positions := [self._positions[id(step)] for step in calls])
-        listed = ", ".join(f"call{position}" for position in positions)
-        return [*lines, f"series{len(self._series) - 1}({listed})"]
+                arguments = self._name(buffers_of(step)[-1])  # its condition
+            calls.append(f"call{len(calls)}")
+            lines.append(f"{calls[-1]} = ({arguments},)")
+        self._series.append(series)
+        return [*lines, f"series{len(self._series) - 1}({', '.join(calls)})"]
 
     def _step(self, step: Step, depth: int) -> list[str]:
         match step:
             case Launch() | Product():
                 return [self._call(step)]
+            case Series(body):
+                return self._series_call(step) if self._has_series else self._block(body, depth)
             case Stop():
                 detail = self._number(step.detail) if step.detail else "0"
                 details = ", ".join([detail, *map(self._scalar, step.more)])
@@ -288,12 +308,6 @@ class HostCode:
     def _given(self, thing: object) -> str:
         self._globals[name := f"given{len(self._globals)}"] = thing
         return name
-
-
-def _can_be_in_series(step: Step) -> bool:
-    if isinstance(step, Assign):
-        return not any(isinstance(x, Load) for x in walk([step.value]))
-    return isinstance(step, Launch | Product)
 
 
 def _as_number(text: str, dtype: DType) -> str:

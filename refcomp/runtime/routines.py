@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import TypeAlias
 
 from refcomp.ir.types import INT64
@@ -20,8 +21,26 @@ Routine: TypeAlias = Callable[..., None]
 # input is aligned. That of a buffer outside `callers_memory` always is.
 Loader: TypeAlias = Callable[[bool], Sequence[Routine]]
 
-# Makes one routine of several that run in a row. That takes a tuple of arguments for each of them.
-Series: TypeAlias = Callable[[Sequence[Routine]], Routine]
+
+@dataclass(frozen=True)
+class Task:
+    """A step of a series: a routine, or else a branch with its two blocks, or a loop with its one.
+
+    The only argument of a branch or a loop is the address of its condition.
+    """
+
+    routine: Routine | None
+    call: int  # the position of its arguments among those of the series
+    after: tuple[int, ...]  # the tasks of its own block that it must follow
+    blocks: tuple[tuple[Task, ...], ...] = ()
+
+    @property
+    def is_loop(self) -> bool:
+        return len(self.blocks) == 1
+
+
+# Makes one routine of a series. That takes a tuple of arguments for each task, at any depth.
+Joiner: TypeAlias = Callable[[Sequence[Task]], Routine]
 
 
 def routine_steps(program: Program) -> list[Launch | Product]:
@@ -33,7 +52,8 @@ def routine_steps(program: Program) -> list[Launch | Product]:
 def operands(step: Launch | Product) -> tuple[tuple[Buffer, Size], ...]:
     """What the step's routine is called with: buffers, each with an offset in elements.
 
-    A product has a, b and c, and then a scalar for each variable in their shapes and strides.
+    A product has a, b and c, a scalar for each variable in their shapes and strides, and then the
+    operands of its epilogue.
     """
     if isinstance(step, Launch):
         return step.arguments
@@ -43,6 +63,7 @@ def operands(step: Launch | Product) -> tuple[tuple[Buffer, Size], ...]:
     return (
         *((place.buffer, place.layout.offset) for place in places),
         *((Buffer(each.name, INT64, 1, Role.SCALAR, variable=each), 0) for each in in_order),
+        *(step.epilogue.arguments if step.epilogue else ()),
     )
 
 

@@ -30,11 +30,12 @@ class Gpu:
         # A blocking stream is ordered with the legacy default stream, where torch and CuPy work
         # unless told otherwise. They therefore see our writes to their arrays.
         self.stream = self.call("cuStreamCreate", int(api.CUstream_flags.CU_STREAM_DEFAULT))
-        # Nothing runs on this one. While it captures, waiting for the whole context is an error.
+        # No kernel runs on this one. While it captures, waiting for the whole context is an error.
         self.capture_stream = self.call(
             "cuStreamCreate", int(api.CUstream_flags.CU_STREAM_NON_BLOCKING)
         )
         self.capturing = threading.RLock()
+        self.name = self.call("cuDeviceGetName", 256, self.device).partition(b"\0")[0].decode()
         self.pool = self._create_pool()
         major = self._attribute("COMPUTE_CAPABILITY_MAJOR")
         self.capability = 10 * major + self._attribute("COMPUTE_CAPABILITY_MINOR")

@@ -22,24 +22,48 @@ _borrowed: deque[tuple[Any, object]] = deque()
 _returning = threading.Lock()
 
 
+# Small blocks that have been dropped, by size. Taking one saves two calls of the driver, which are
+# a quarter of a small call's time, and a graph need not be patched for an address that it knows.
+_spare: dict[int, list[int]] = {}
+_LARGEST_SPARE, _SPARES_OF_A_SIZE, _SPARE_SIZES = 2**18, 8, 64
+
+
+class OutOfMemory(RefcompError):
+    pass
+
+
 class Block:
     """An allocation, aligned to 256 bytes. It may be dropped while kernels still use it."""
 
-    __slots__ = ("pointer",)
+    __slots__ = ("_nbytes", "pointer")
 
     def __init__(self, nbytes: int) -> None:
-        self.pointer = 0
-        device = gpu()
+        self.pointer, self._nbytes = 0, nbytes
         if _returns != _returns_awaited:
-            _wait_for_other_streams(device)
+            _wait_for_other_streams(gpu())
         if _borrowed:
-            _return_borrowed(device)
+            _return_borrowed(gpu())
+        if spares := _spare.get(nbytes):
+            try:
+                self.pointer = spares.pop()
+                return
+            except IndexError:  # another thread was first
+                pass
+        device = gpu()
+        if spares is None and 0 < nbytes <= _LARGEST_SPARE:
+            if len(_spare) >= _SPARE_SIZES:
+                _free_spares(device)
+            _spare.setdefault(nbytes, [])
         if nbytes:
             self.pointer = _allocate(device, nbytes)
 
     # The default argument outlives this module's globals when Python shuts down.
     def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
-        if self.pointer and not is_finalizing() and (device := gpu_in_use()):
+        if not self.pointer or is_finalizing():
+            return
+        if (spares := _spare.get(self._nbytes)) is not None and len(spares) < _SPARES_OF_A_SIZE:
+            spares.append(self.pointer)
+        elif device := gpu_in_use():
             device.api.cuMemFreeAsync(self.pointer, device.stream)
 
 
@@ -98,6 +122,14 @@ def synchronize() -> None:
         _return_borrowed(device)
 
 
+def _free_spares(device: Gpu) -> None:
+    for nbytes in list(_spare):
+        spares = _spare.pop(nbytes, [])
+        with contextlib.suppress(IndexError):  # other threads may be taking them too
+            while True:
+                device.api.cuMemFreeAsync(spares.pop(), device.stream)
+
+
 def _allocate(device: Gpu, nbytes: int) -> int:
     api = device.api
     status, pointer = api.cuMemAllocFromPoolAsync(nbytes, device.pool, device.stream)
@@ -106,6 +138,7 @@ def _allocate(device: Gpu, nbytes: int) -> int:
     if status == api.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
         # Arrays in reference cycles, and a fragmented pool, may hold what is missing.
         gc.collect()
+        _free_spares(device)
         synchronize()
         device.call("cuMemPoolTrimTo", device.pool, 0)
         free, total = device.call("cuMemGetInfo")
@@ -113,7 +146,7 @@ def _allocate(device: Gpu, nbytes: int) -> int:
         if status == api.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
             # A failed request can leave the pool holding all that it managed to reserve.
             device.call("cuMemPoolTrimTo", device.pool, 0)
-            raise RefcompError(
+            raise OutOfMemory(
                 f"The GPU is out of memory: {nbytes / 2**20:,.0f} MiB were asked for, and "
                 f"{free / 2**20:,.0f} of {total / 2**20:,.0f} MiB are free.",
                 "Drop device arrays that are no longer needed, or work on smaller pieces.",

@@ -18,7 +18,8 @@ def whole(*shape, dtype=np.float32):
 
 
 def triton(function):
-    return rc.compile(function, backend="triton", dynamic=True)
+    """Without graphs, so that the host decides every branch and loop."""
+    return rc.compile(function, backend="triton", dynamic=True, cuda_graphs=False)
 
 
 def check(compiled, *arguments):
@@ -190,28 +191,32 @@ def test_a_deep_block_becomes_a_function(machine, monkeypatch):
     check(triton(function), whole(9), 5)
 
 
-def test_a_series_ends_where_the_host_needs_a_result(machine, monkeypatch):
+@pytest.mark.parametrize("pick", [min, max], ids=["in order", "latest first"])
+def test_a_series_ends_at_a_wait_and_needs_only_the_order_it_states(machine, monkeypatch, pick):
     lengths = []
 
-    def series(routines):
+    def join(tasks):
         def run(*calls):
             lengths.append(len(calls))
-            for routine, arguments in zip(routines, calls, strict=True):
-                routine(*arguments)
+            done = set()
+            while ready := [k for k, x in enumerate(tasks) if k not in done and done >= {*x.after}]:
+                done.add(k := pick(ready))
+                tasks[k].routine(*calls[tasks[k].call])
 
         return run
 
     def function(x, places, steps):
         x = x @ x + 1
         for step in range(steps):
-            x = (x @ x + step) % 3
+            rows, columns = (x.T @ x).cumsum(1)[::-1].cumsum(0), (x @ x.T).cumsum(0)[::-1].cumsum(1)
+            x = (x @ x + step + rows.T + columns.T) % 3
         return x[places] @ x
 
     monkeypatch.setattr(
-        "emitters.triton.Executor", lambda *arguments: Executor(*arguments[:4], series, 2)
+        "emitters.triton.Executor", lambda *arguments: Executor(*arguments[:4], join)
     )
-    compiled = triton(function)
-    for steps in (2, 3):
+    compiled = rc.compile(function, backend="triton")
+    for steps in (2, 3, 4):
         check(compiled, np.eye(16, dtype=np.float32), np.arange(16)[::-1].copy(), steps)
     assert min(lengths) >= 2
     with pytest.raises(IndexError, match="99"):

@@ -10,9 +10,9 @@ import pytest
 
 import refcomp as rc
 from emitters.triton import compiler
-from emitters.triton.launches import write_launches
+from emitters.triton.launches import Setting, write_launches
 from emitters.triton.target import TARGET
-from refcomp.emitter import Options
+from refcomp.runtime.executor import routine_steps
 from refcomp.schedule.schedule import prepare, schedule
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -114,7 +114,7 @@ def fresh(arguments):
 
 def grids(function, *arguments):
     program = schedule(prepare(rc.trace(function, *arguments), TARGET), TARGET)
-    return write_launches(program, Options(), inputs_aligned=True, interpreted=False)
+    return write_launches(routine_steps(program), Setting(program.name))
 
 
 def source(function, *arguments):

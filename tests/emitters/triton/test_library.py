@@ -1,5 +1,6 @@
 """Products that go to cuBLAS."""
 
+import ml_dtypes
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
@@ -39,7 +40,7 @@ def queued(monkeypatch):
     return found
 
 
-@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16, np.float32, np.float64])
 @pytest.mark.parametrize("name", PRODUCTS)
 def test_products_are_exact(queued, name, dtype):
     function, *shapes = PRODUCTS[name]
@@ -68,3 +69,13 @@ def test_triton_serves_without_cublas(queued, monkeypatch, cause):
     found = rc.compile(lambda a: a @ a.T)(rc.to_device(a, "cuda"))
     assert_array_equal(rc.to_numpy(found), a @ a.T)
     assert not queued
+
+
+@pytest.mark.parametrize("dtype", [ml_dtypes.bfloat16, np.float32])
+def test_symbolic_sizes_go_to_cublas_once_they_are_large(queued, dtype):
+    compiled = rc.compile(lambda a, b: a @ b + 1, dynamic=True)
+    for m, n, k in [(9, 10, 11), (130, 70, 150), (2, 500, 3000)]:
+        a, b = whole((m, k), dtype, 0), whole((k, n), dtype, 1)
+        queued.clear()
+        assert_array_equal(rc.to_numpy(compiled(*rc.to_device((a, b), "cuda"))), a @ b + 1)
+        assert bool(queued) == (m != 9)

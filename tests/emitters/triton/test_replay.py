@@ -33,11 +33,11 @@ def events(monkeypatch):
     found = []
     for name, event in [("__init__", "record"), ("launch", "launch")]:
 
-        def noting(*arguments, event=event, original=getattr(graphs._Graph, name)):  # noqa: B008
+        def noting(*arguments, event=event, original=getattr(graphs.Graph, name)):  # noqa: B008
             original(*arguments)
             found.append(event)
 
-        monkeypatch.setattr(graphs._Graph, name, noting)
+        monkeypatch.setattr(graphs.Graph, name, noting)
     return found
 
 
@@ -57,12 +57,58 @@ def test_held_results_survive_replays_on_new_arrays_and_scalars(events, size, cu
 
 
 @gpu
-def test_changing_weights_do_not_record_without_bound(events):
+@pytest.mark.parametrize("saving", [0, np.inf], ids=["timed", "cublas"])
+def test_changing_weights_patch_one_graph(events, monkeypatch, saving):
+    monkeypatch.setattr("emitters.triton.candidates._LEAST_SAVING", saving)
     compiled = rc.compile(chain, cuda_graphs=True)
     calls = [(whole(k, 128, 128), whole(k + 50, 128, 128), 1.0) for k in range(20)]
     for call, placed in zip(calls, on_gpu(*calls)):
         assert_array_equal(rc.to_numpy(compiled(*placed)), chain(*call))
-    assert events.count("record") <= 4
+    assert (events.count("record"), events.count("launch")) == (1, 19)
+
+
+@gpu
+def test_changing_sizes_patch_one_graph(events):
+    def function(x):
+        return x[3:].cumsum(0) + x.sum(), x.max(0)
+
+    compiled = rc.compile(function, dynamic=True)
+    for rows in (9, 40, 3, 30_000, 4, 17, 3000):
+        x = whole(rows, rows, 12)
+        np.testing.assert_equal(rc.to_numpy(compiled(*on_gpu(x))), function(x))
+    assert compiled.stats.compiles == 1
+    assert (events.count("record"), events.count("launch")) == (1, 6)
+
+
+@gpu
+def test_a_product_of_changing_sizes_is_launched_directly_and_explain_says_why():
+    compiled, w = rc.compile(chain, dynamic=True), whole(0, 128, 128)
+    for rows in (100, 9, 300):
+        arguments = *on_gpu(x := whole(rows, rows, 128), w), 2.0
+        assert_array_equal(rc.to_numpy(compiled(*arguments)), chain(x, w, 2.0))
+    assert "cuBLAS picks other kernels" in compiled.explain(*arguments).graphs["launches"]
+
+
+@gpu
+def test_the_backward_pass_and_a_cached_program_replay_too(events):
+    def total(w, x):
+        return (np.maximum(x @ w, 0) @ w).sum()
+
+    w = whole(0, 32, 32)
+    for _ in range(2):
+        events.clear()
+        compiled = rc.compile(total)
+        for seed in range(4):
+            x = whole(seed, 32, 32)
+            value, pullback = rc.vjp(compiled, *on_gpu(w, x))
+            launches = events.count("launch")
+            found = pullback(np.float32(1))
+            assert events.count("launch") - launches == (seed > 0)
+            wanted = rc.vjp(rc.compile(total, backend="numpy"), w, x)
+            np.testing.assert_equal(
+                rc.to_numpy([value, found]), [wanted[0], wanted[1](np.float32(1))]
+            )
+    assert compiled.stats.cache_hits and not compiled.stats.cache_misses
 
 
 @gpu
@@ -74,8 +120,7 @@ def test_graphs_can_be_turned_off(events):
 
 
 @gpu
-@pytest.mark.parametrize("size", [16, 128], ids=["triton", "cublas"])
-def test_a_spoilt_capture_falls_back_to_launches(events, monkeypatch, size):
+def test_a_spoilt_capture_falls_back_to_launches(events, monkeypatch):
     device = driver.gpu()
 
     def call(name, *arguments, original=device.call):
@@ -84,7 +129,8 @@ def test_a_spoilt_capture_falls_back_to_launches(events, monkeypatch, size):
             device.api.cuCtxSynchronize()  # as another library might, in another thread
         return result
 
-    arguments = whole(0, size, size), whole(1, size, size), 2.0
+    monkeypatch.setattr("emitters.triton.candidates._LEAST_SAVING", np.inf)  # cuBLAS, then
+    arguments = whole(0, 128, 128), whole(1, 128, 128), 2.0
     placed = on_gpu(*arguments)
     for is_spoilt in (True, False):
         compiled = rc.compile(chain)
