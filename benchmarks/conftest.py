@@ -58,4 +58,4 @@ def pytest_terminal_summary(terminalreporter, config):
     for row, seconds in pairs.items():
         if ours := seconds.pop("refcomp", None):
             others = "".join(f"{theirs / ours:10.2f}x  {name}" for name, theirs in seconds.items())
-            terminalreporter.line(f"{row:32}{1000 * ours:10.3f}{others}")
+            terminalreporter.line(f"{row:32}{1000 * ours:10.4f}{others}")

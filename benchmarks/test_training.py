@@ -44,7 +44,7 @@ def refcomp_step(inputs, device, budget=1.0):
     return run
 
 
-def torch_step(inputs, device):
+def torch_step(inputs, device, mode=None):
     torch = pytest.importorskip("torch")
     if device == "cuda" and not torch.cuda.is_available():
         pytest.skip("this torch has no CUDA device")
@@ -66,9 +66,15 @@ def torch_step(inputs, device):
         return value
 
     torch.compiler.reset()
-    compiled = torch.compile(step, fullgraph=True, dynamic=False)
+    compiled = torch.compile(step, fullgraph=True, dynamic=False, mode=mode)
     arguments = torch.utils._pytree.tree_map(lambda x: torch.from_numpy(x).to(device), inputs)
     count = torch.zeros((), device=device)
+    if mode:
+        if device != "cuda":
+            pytest.skip("this mode is for CUDA graphs")
+        # Otherwise torch records no graph of a step that writes to its arguments.
+        for tensor in torch.utils._pytree.tree_leaves([arguments, count]):
+            torch._dynamo.mark_static_address(tensor)
 
     def run():
         value = compiled(*arguments, count)
@@ -107,7 +113,12 @@ def jax_step(inputs, device):
     return run
 
 
-STEPS = {"refcomp": refcomp_step, "torch.compile": torch_step, "jax.jit": jax_step}
+STEPS = {
+    "refcomp": refcomp_step,
+    "torch.compile": torch_step,
+    "reduce-overhead": functools.partial(torch_step, mode="reduce-overhead"),
+    "jax.jit": jax_step,
+}
 
 
 @pytest.fixture
