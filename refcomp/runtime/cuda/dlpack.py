@@ -84,7 +84,9 @@ def type_code(dtype: np.dtype[Any]) -> int:
     return _TYPES[dtype.name][0]
 
 
-def make_capsule(array: Description, keeper: object, versioned: bool) -> Any:
+def make_capsule(
+    array: Description, keeper: object, versioned: bool, device: tuple[int, int] = (CUDA, ORDINAL)
+) -> Any:
     """A capsule for `array` that holds a reference to `keeper` until its consumer is done.
 
     NumPy makes it, for an array at the same address that is never read, and we correct the device
@@ -105,7 +107,7 @@ def make_capsule(array: Description, keeper: object, versioned: bool) -> Any:
     capsule = stand_in.__dlpack__(max_version=VERSION) if versioned else stand_in.__dlpack__()
     tensor, _ = _open(capsule)
     tensor.data = array.pointer
-    tensor.device_type, tensor.device_id = CUDA, ORDINAL
+    tensor.device_type, tensor.device_id = device
     tensor.code = type_code(array.dtype)
     return capsule
 
