@@ -155,6 +155,7 @@ class Outside:
         self._stand_ins: dict[int, Any] = {}  # by the real object's id
         self._origins: dict[int, tuple[Source, Any, Any]] = {}  # by the stand-in's id
         self._hashed: dict[Source, None] = {}
+        self._first_on_device: tuple[str, Source] | None = None
 
     def source(self, code: str, *parts: Any, name: str = "") -> Source:
         """The one source for this expression, so that nothing is read or guarded twice."""
@@ -310,10 +311,22 @@ class Outside:
         if is_host := isinstance(array, np.ndarray):
             self.guard("{}.flags.aligned", source)
         device = "cpu" if is_host else array.device
+        if not is_host:
+            self._require_one_device(device, source)
         value = Value(Type(array.dtype, layout.shape, device=device), str(source))
         self.add_input(value, layout, source, array)
         storage = InputStorage(value, layout, outside=self, source=source)
         return Traced(self.tracer.recorder, storage)
+
+    def _require_one_device(self, device: str, source: Source) -> None:
+        self._first_on_device = self._first_on_device or (device, source)
+        first_device, first = self._first_on_device
+        if device != first_device:
+            raise RefcompError(
+                f"{source} is on {device} and {first} is on {first_device}, but a call runs on "
+                "one device.",
+                f"Move one of them, as with rc.to_device({source}, {first_device!r}).",
+            )
 
 
 _CONVERT = "Convert it with astype to bool, an integer or a float, in native byte order."
@@ -321,7 +334,7 @@ _CONVERT = "Convert it with astype to bool, an integer or a float, in native byt
 
 def why_unusable(array: Any) -> tuple[str, str] | None:
     """The cause and the way forward, for an array that kernels cannot take."""
-    if type(array) not in (np.ndarray, devices.DeviceArray):
+    if type(array) not in (np.ndarray, *devices.ARRAY_CLASSES.values()):
         return (
             f"is a {type(array).__name__}, a subclass of ndarray with rules of its own",
             "Pass np.asarray(...) of it if plain ndarray behaviour is what you want.",

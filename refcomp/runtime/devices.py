@@ -5,16 +5,21 @@ Importing this is cheap: the driver loads when the first array goes to the GPU.
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import numpy as np
 
 from refcomp.errors import RefcompError
+from refcomp.runtime.cuda import memory as cuda_memory
 from refcomp.runtime.cuda.array import DeviceArray, adopt, download, empty, is_foreign, upload
-from refcomp.runtime.cuda.memory import copy_to_device, copy_to_host, synchronize
+from refcomp.runtime.cuda.memory import copy_to_device, copy_to_host
+from refcomp.runtime.xpu import memory as xpu_memory
+from refcomp.runtime.xpu.array import XpuArray
 from refcomp.trees import tree_map
 
 __all__ = [
+    "ARRAY_CLASSES",
     "DeviceArray",
     "adopt",
     "copy_to_device",
@@ -28,21 +33,21 @@ __all__ = [
     "upload",
 ]
 
+ARRAY_CLASSES = {kind.device: kind for kind in (DeviceArray, XpuArray)}
+
 
 def to_device(tree: Any, device: str) -> Any:
-    """The tree with its arrays on `device`, "cuda" or "cpu". Scalars and other leaves stay.
+    """The tree with its arrays on `device`: "cuda", "xpu" or "cpu". Other leaves stay.
 
-    An array that is there already is not copied, be it torch's, CuPy's or JAX's.
+    An array that is there already is not copied; on CUDA, be it torch's, CuPy's or JAX's.
     """
-    if device == "cuda":
-        return tree_map(_on_gpu, tree)
+    if isinstance(device, str) and device in ARRAY_CLASSES:
+        return tree_map(functools.partial(_on_device, ARRAY_CLASSES[device]), tree)
     if device == "cpu":
         return to_numpy(tree)
-    if device == "xpu":
-        raise RefcompError('The device "xpu" is not supported yet.', 'Use "cuda" or "cpu".')
     raise RefcompError(
         f"There is no device called {device!r}.",
-        'Use "cuda" or "cpu". CUDA_VISIBLE_DEVICES chooses among several GPUs.',
+        'Use "cuda", "xpu" or "cpu". CUDA_VISIBLE_DEVICES chooses among several GPUs.',
     )
 
 
@@ -51,13 +56,19 @@ def to_numpy(tree: Any) -> Any:
     return tree_map(_on_host, tree)
 
 
-def _on_gpu(leaf: Any) -> Any:
-    if isinstance(leaf, DeviceArray):
+def synchronize() -> None:
+    """Wait for all the work that refcomp has queued on any device."""
+    cuda_memory.synchronize()
+    xpu_memory.synchronize()
+
+
+def _on_device(kind: type[DeviceArray], leaf: Any) -> Any:
+    if type(leaf) is kind:
         return leaf
-    if is_foreign(leaf):
+    if kind is DeviceArray and is_foreign(leaf):
         return adopt(leaf)
     leaf = _on_host(leaf)
-    return upload(leaf) if isinstance(leaf, np.ndarray) else leaf
+    return upload(leaf, kind) if isinstance(leaf, np.ndarray) else leaf
 
 
 def _on_host(leaf: Any) -> Any:

@@ -166,7 +166,7 @@ class _Exposed:
         given: list[Any] = memory.mirrored(inputs)
         for k, value in enumerate(() if is_walk else self.graph.inputs):
             if value.type.device != "cpu":
-                given[k] = devices.upload(given[k])
+                given[k] = devices.to_device(given[k], value.type.device)
             elif value.type.kind is not Kind.ARRAY:
                 given[k] = given[k].item() if value.type.kind is Kind.PYTHON else given[k][()]
         return dict(enumerate(map(memory.read, [*run(*given), *(given[k] for k in self.written)])))

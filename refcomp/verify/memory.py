@@ -34,7 +34,7 @@ def bytes_under(array: Any, low: int, high: int) -> Array:
         marker = np.lib.stride_tricks.as_strided(array, (1,), (array.itemsize,)).view(np.uint8)
         return np.array(spanning(marker, address(array) - low, high - low))
     copy = np.empty(high - low, np.uint8)
-    devices.copy_to_host(address(copy), low, copy.nbytes)
+    array.copy_out(address(copy), low, copy.nbytes)
     return copy
 
 
@@ -67,7 +67,7 @@ def write(array: Any, contents: Array) -> None:
         return
     (copy,), (low, high) = mirrored([array]), span(array)
     copy[...] = contents
-    devices.copy_to_device(low, span(copy)[0], high - low)
+    array.copy_in(low, span(copy)[0], high - low)
 
 
 def through_host(function: Callable[..., Any], *given: Any) -> Any:

@@ -52,7 +52,7 @@ _serials = itertools.count()
 class _Case:
     tree: ast.Module
     arrays: dict[str, Array]
-    on_device: frozenset[str]
+    on_device: dict[str, str]
 
     def render(self) -> tuple[str, dict[str, Array]]:
         """The text below the imports, and the arrays that it takes from `data`."""
@@ -60,29 +60,29 @@ class _Case:
         arrays, lines = {k: x for k, x in self.arrays.items() if k in used}, list[str]()
         names, data = list(arrays), dict[str, Array]()
 
-        def dense(name: str, x: Array, is_on_device: bool) -> str:
+        def dense(name: str, x: Array, device: str | None) -> str:
             dtype = "ml_dtypes.bfloat16" if is_bfloat16(x.dtype) else f"np.{x.dtype.name}"
             if 0 < x.size <= LONGEST_INLINE and x.flags.c_contiguous and np.isfinite(x).all():
                 text = f"np.array({x.tolist()}, {dtype})"
             else:
                 data[f"_{name}"] = np.array(x.view("u2") if is_bfloat16(x.dtype) else x)
                 text = f"data['_{name}']" + f".view({dtype})" * is_bfloat16(x.dtype)
-            return f"rc.to_device({text}, 'cuda')" if is_on_device else text
+            return f"rc.to_device({text}, {device!r})" if device else text
 
         for low, high, members in memory.overlapping(list(arrays.values())):
             name, first = names[members[0]], arrays[names[members[0]]]
-            is_on_device = name in self.on_device
+            device = self.on_device.get(name)
             if len(members) == 1 and _is_dense(first):
-                lines.append(f"{name} = {dense(name, first, is_on_device)}")
+                lines.append(f"{name} = {dense(name, first, device)}")
                 continue
             under = memory.bytes_under(first, low, high)
             under = under if under.size % first.itemsize else under.view(first.dtype)
-            lines.append(f"{name}_memory = {dense(name, under, is_on_device)}")
+            lines.append(f"{name}_memory = {dense(name, under, device)}")
             for view, x in ((names[k], arrays[names[k]]) for k in members):
                 start, dtype = address(x) - low, repr(x.dtype.name)
                 lines.append(
                     f"{view} = {name}_memory.restride({start}, {x.shape}, {x.strides})"
-                    if is_on_device
+                    if device
                     else f"{view} = np.ndarray({x.shape}, {dtype}, {name}_memory, {start}, "
                     f"{x.strides})"
                 )
@@ -164,7 +164,7 @@ def _joined(scripts: list[Script], options: dict[str, Any]) -> _Case:
         defined.update(map(ast.dump, each.definitions))
         body += [*each.calls[:-1], *start * (each is scripts[0]), each.calls[-1]]
     arrays = {name: x for each in scripts for name, x in each.arrays.items()}
-    on_device = frozenset(name for each in scripts for name in each.on_device)
+    on_device = {name: device for each in scripts for name, device in each.on_device.items()}
     return _Case(ast.Module(body, []), arrays, on_device)
 
 
@@ -190,7 +190,7 @@ def _differs(case: _Case, ending: tuple[str, str], deadline: float | None) -> bo
         if deadline:  # plain first, since most edits break it, and some leave a loop endless
             raising = contextlib.suppress(*[Exception] * (ending[0] != "returns"))
             with traced_by(watch), nothing_compiled(), raising:
-                run(replace(case, on_device=frozenset()), compared=lambda function, **_: function)
+                run(replace(case, on_device={}), compared=lambda function, **_: function)
         run(case)
     except VerificationError as error:
         if ending[0] == ending[1]:

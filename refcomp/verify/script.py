@@ -39,7 +39,7 @@ class Script:
     definitions: list[ast.stmt]
     calls: list[ast.stmt]  # each after the outside state that it sees
     arrays: dict[str, Array]
-    on_device: frozenset[str]
+    on_device: dict[str, str]  # the device of each array that is on one
 
 
 class Names:
@@ -65,8 +65,8 @@ def script_for(function: Any, args: Any, kwargs: Any, names: Names) -> Script | 
     except Exception:  # the user's objects may do anything, and the call must go on
         return None
     arrays = dict(zip(writer.arrays, memory.mirrored(list(writer.arrays.values()))))
-    on_device = (name for name, x in writer.arrays.items() if not isinstance(x, np.ndarray))
-    return Script(callee, definitions, calls, arrays, frozenset(on_device))
+    on_device = {k: x.device for k, x in writer.arrays.items() if not isinstance(x, np.ndarray)}
+    return Script(callee, definitions, calls, arrays, on_device)
 
 
 class _Writer:
@@ -104,7 +104,7 @@ class _Writer:
             return f"np.dtype({self.spell(x.type, hint)})"
         if isinstance(x, np.generic) and is_supported(x.dtype):
             return f"{self.spell(cls, hint)}({self.spell(x.item(), hint)})"
-        if cls in (np.ndarray, devices.DeviceArray) or devices.is_foreign(x):
+        if cls in (np.ndarray, *devices.ARRAY_CLASSES.values()) or devices.is_foreign(x):
             x = devices.adopt(x) if devices.is_foreign(x) else x
             if not is_supported(x.dtype):
                 return "None"

@@ -77,9 +77,9 @@ except RefcompError as error:
     assert not setup or '".[cuda]"' in message
 
 
-@pytest.mark.parametrize(("device", "words"), [("xpu", "not supported yet"), ("gpu", "no device")])
-def test_other_devices_are_refused(device, words):
-    with pytest.raises(RefcompError, match=words):
+@pytest.mark.parametrize("device", ["gpu", "xpu:0", ["cuda"]])
+def test_other_devices_are_refused(device):
+    with pytest.raises(RefcompError, match="no device"):
         devices.to_device(np.ones(3), device)
 
 

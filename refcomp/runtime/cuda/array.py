@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -24,13 +24,17 @@ class DeviceArray:
     """A strided array in GPU memory. Compiled functions compute with it; it only holds data.
 
     `pointer` is the address of element 0, `strides` are in bytes, and `base` is the array that
-    owns the memory, or None where this one does.
+    owns the memory, or None where this one does. This class is CUDA's, and a subclass serves
+    another device.
     """
 
     __slots__ = ("__weakref__", "_memory", "base", "dtype", "pointer", "shape", "strides",
                  "writeable")  # fmt: skip
 
     device = "cuda"
+    allocate: Callable[[int], Any] = staticmethod(Block)
+    copy_in: Callable[[int, int, int], None] = staticmethod(copy_to_device)
+    copy_out: Callable[[int, int, int], None] = staticmethod(copy_to_host)
 
     def __init__(
         self,
@@ -74,7 +78,7 @@ class DeviceArray:
         writeable: bool = True,
     ) -> DeviceArray:
         """A view that starts `offset_bytes` after element 0. Its bounds are the caller's care."""
-        return DeviceArray(
+        return type(self)(
             self._memory,
             self.pointer + offset_bytes,
             tuple(shape),
@@ -111,7 +115,7 @@ class DeviceArray:
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A pointer means nothing in another process, and a copy of a Block would be freed twice.
-        return upload, (download(self),)
+        return upload, (download(self), type(self))
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
         if copy is False:
@@ -153,19 +157,23 @@ class DeviceArray:
         can_share = not is_reversed and (self.writeable or versioned)
         if copy is False and not can_share:
             raise BufferError("This reversed or read-only array cannot be exported without a copy")
-        array = self if can_share and not copy else upload(download(self))
-        device = gpu()
-        keeper: object = array
-        if stream not in _LEGACY_STREAM:
-            keeper = Lent(array)
-            if stream is not None and stream != _UNORDERED_STREAM:
-                device.hold_back(stream)
+        array = self if can_share and not copy else upload(download(self), type(self))
+        keeper = array._lend(stream)
         # A negative stride that remains is on an axis of one element, where it has no meaning.
         strides = tuple(abs(stride) for stride in array.strides)
         described = dlpack.Description(
             array.pointer, array.shape, array.dtype, strides, array.writeable
         )
-        return dlpack.make_capsule(described, keeper, versioned)
+        return dlpack.make_capsule(described, keeper, versioned, self.__dlpack_device__())
+
+    def _lend(self, stream: Any) -> object:
+        """Order the consumer's stream after our work, and give what it must keep alive."""
+        device = gpu()
+        if stream in _LEGACY_STREAM:
+            return self
+        if stream != _UNORDERED_STREAM:
+            device.hold_back(stream)
+        return Lent(self)
 
 
 def c_strides(shape: Sequence[int], itemsize: int) -> tuple[int, ...]:
@@ -177,7 +185,10 @@ def c_strides(shape: Sequence[int], itemsize: int) -> tuple[int, ...]:
 
 
 def empty(
-    shape: Sequence[int], dtype: DTypeLike, strides: Sequence[int] | None = None
+    shape: Sequence[int],
+    dtype: DTypeLike,
+    strides: Sequence[int] | None = None,
+    kind: type[DeviceArray] = DeviceArray,
 ) -> DeviceArray:
     """An uninitialised array. `strides`, in bytes, lay its axes out densely in some order."""
     shape, dtype = tuple(map(operator.index, shape)), np.dtype(dtype)
@@ -188,11 +199,11 @@ def empty(
     if nbytes >= 2**63:
         raise ValueError("array is too big")
     strides = c_strides(shape, dtype.itemsize) if strides is None else tuple(strides)
-    block = Block(nbytes)
-    return DeviceArray(block, block.pointer, shape, dtype, strides)
+    block = kind.allocate(nbytes)
+    return kind(block, block.pointer, shape, dtype, strides)
 
 
-def upload(array: NDArray[Any]) -> DeviceArray:
+def upload(array: NDArray[Any], kind: type[DeviceArray] = DeviceArray) -> DeviceArray:
     """A dense copy on the GPU, with its axes in the same order in memory."""
     if type(array) is not np.ndarray:
         raise RefcompError(
@@ -201,8 +212,8 @@ def upload(array: NDArray[Any]) -> DeviceArray:
         )
     if not _is_dense(array.shape, array.strides, array.itemsize):
         array = _compact(array)
-    result = empty(array.shape, array.dtype, array.strides if array.size else None)
-    copy_to_device(result.pointer, array.ctypes.data, array.nbytes)
+    result = empty(array.shape, array.dtype, array.strides if array.size else None, kind)
+    kind.copy_in(result.pointer, array.ctypes.data, array.nbytes)
     return result
 
 
@@ -214,7 +225,7 @@ def download(array: DeviceArray) -> NDArray[Any]:
     reaches = [(size - 1) * stride for size, stride in zip(shape, strides)]
     before = -sum(reach for reach in reaches if reach < 0)
     span = np.empty(sum(map(abs, reaches)) + array.itemsize, np.uint8)
-    copy_to_host(span.ctypes.data, array.pointer - before, span.nbytes)
+    array.copy_out(span.ctypes.data, array.pointer - before, span.nbytes)
     view: NDArray[Any] = np.ndarray(shape, array.dtype, span, before, strides)
     return view if _is_dense(shape, strides, array.itemsize) else _compact(view)
 

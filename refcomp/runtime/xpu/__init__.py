@@ -1,0 +1,1 @@
+"""Intel's devices through dpctl: a queue, memory and arrays."""
