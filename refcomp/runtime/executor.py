@@ -17,7 +17,7 @@ from numpy.lib.array_utils import byte_bounds
 from refcomp.ir.layout import Layout
 from refcomp.ir.types import Array, DType
 from refcomp.runtime.arrays import host_allocator
-from refcomp.runtime.cuda.array import DeviceArray
+from refcomp.runtime.devices import ARRAY_CLASSES
 from refcomp.runtime.host_code import HostCode
 from refcomp.runtime.routines import (
     ALIGNMENT,
@@ -107,12 +107,13 @@ class Executor:
         self._on_device = [k for k in arrays if devices[k] != "cpu"]
         self._written = [k for k in self._on_host if program.inputs[k].buffer in program.written]
         self._constants = {b: _upload(machine, array) for b, array in program.constants.items()}
+        kind = ARRAY_CLASSES[devices[self._on_device[0]]] if self._on_device else None
         self._code = HostCode(
             program,
             {buffer: block.pointer for buffer, block in self._constants.items()},
             allocate=machine.allocate,
             read=functools.partial(_read, machine),
-            result=DeviceArray if self._on_device else functools.partial(_download, machine),
+            result=kind or functools.partial(_download, machine),
             has_series=join is not None,
         )
         self._execute = {True: self._code.bind(load(True), join)}
