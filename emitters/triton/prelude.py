@@ -76,13 +76,14 @@ def corrected(total, error):
 
 @triton.jit
 def bits_of(x):
-    return x.to(tl.int64 if x.dtype.primitive_bitwidth == 64 else tl.int32, bitcast=True)
+    # Intel's Triton can compare these two only in this order.
+    return x.to(tl.int64 if 64 == x.dtype.primitive_bitwidth else tl.int32, bitcast=True)
 
 
 @triton.jit
 def flip_sign(x):
     """Triton 3.6 computes `-x` as `0 - x`, which is wrong at zero."""
-    return (bits_of(x) ^ -(1 << (x.dtype.primitive_bitwidth - 1))).to(x.dtype, bitcast=True)
+    return (bits_of(x) ^ (-(2**63) if x.dtype.is_fp64() else -(2**31))).to(x.dtype, bitcast=True)
 
 
 @triton.jit

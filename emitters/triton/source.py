@@ -72,6 +72,14 @@ def find_triton() -> Path:
     return Path(spec.origin).parent
 
 
+def triton_is_intels() -> bool:
+    """Whether the installed Triton is triton-xpu, which takes the same name."""
+    try:
+        return (find_triton() / "backends" / "intel").is_dir()
+    except RefcompError:
+        return False
+
+
 @functools.cache
 def prelude_text() -> str:
     return Path(__file__).with_name("prelude.py").read_text(encoding="utf-8")

@@ -11,7 +11,7 @@ import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +22,7 @@ from refcomp.runtime import cache
 _WARP_SIZE = 32
 _ADVICE = 'This is a fault in refcomp or Triton: please report it. backend="c" avoids it.'
 
-# The fields of a Binary that describe its launch, and the cubin.
+# The fields of a Binary that describe its launch, and the cubin or SPIR-V.
 Compiled = tuple[dict[str, Any], bytes]
 
 _setting_up = threading.Lock()
@@ -30,9 +30,14 @@ _compilations_using_our_folder = 0
 _talking_to_worker = threading.Lock()
 
 
-def compile_here(
-    kernel: KernelSource, capability: int, options: dict[str, Any], cache_folder: str
-) -> Compiled:
+def run_triton(
+    kernel: KernelSource,
+    target: tuple[str, Any],
+    called: str,
+    options: dict[str, Any],
+    cache_folder: str,
+) -> Any:
+    """Triton's compiled kernel for a backend and an architecture, named in errors as `called`."""
     # Triton's modules import each other in cycles, which is not safe from several threads.
     with _setting_up:
         import triton
@@ -48,10 +53,16 @@ def compile_here(
             attrs={(position,): [["tt.divisibility", 16]] for position in sorted(kernel.aligned)},
         )
         with _triton_caching_in(cache_folder):
-            compiled = triton.compile(source, GPUTarget("cuda", capability, _WARP_SIZE), options)
+            return triton.compile(source, GPUTarget(*target, _WARP_SIZE), options)
     except Exception as error:
-        cause = f"Triton could not compile {kernel.name} for sm_{capability}:\n{_explain(error)}"
+        cause = f"Triton could not compile {kernel.name} for {called}:\n{_explain(error)}"
         raise _failure(cause) from error
+
+
+def compile_here(
+    kernel: KernelSource, capability: int, options: dict[str, Any], cache_folder: str
+) -> Compiled:
+    compiled = run_triton(kernel, ("cuda", capability), f"sm_{capability}", options, cache_folder)
     if cache.is_cut_short(compiled.asm["cubin"]):  # on a full disk, ptxas reports success
         for path in compiled.metadata_group.values():  # or Triton's cache would give it again
             Path(path).unlink(missing_ok=True)
@@ -99,11 +110,15 @@ def compile_in_worker(
     kernel: KernelSource, capability: int, options: dict[str, Any], cache_folder: str
 ) -> Compiled:
     """`compile_here`, in a process that has TRITON_INTERPRET off and stays for later kernels."""
+    return in_worker(compile_here, kernel, capability, options, cache_folder)
+
+
+def in_worker(build: Callable[..., Compiled], kernel: KernelSource, *settings: Any) -> Compiled:
     with _talking_to_worker:
         worker = _worker_of(os.getpid())
         assert worker.stdin and worker.stdout
         try:
-            pickle.dump((kernel, capability, options, cache_folder), worker.stdin)
+            pickle.dump((build, kernel, *settings), worker.stdin)
             worker.stdin.flush()
             answer: Compiled | RefcompError = pickle.load(worker.stdout)
         except BaseException as error:
@@ -144,9 +159,9 @@ def serve() -> None:
     os.dup2(2, 1)
     with contextlib.suppress(EOFError):
         while True:
-            request = pickle.load(sys.stdin.buffer)
+            build, *request = pickle.load(sys.stdin.buffer)
             try:
-                pickle.dump(compile_here(*request), answers)
+                pickle.dump(build(*request), answers)
             except RefcompError as error:
                 pickle.dump(error, answers)
             answers.flush()
