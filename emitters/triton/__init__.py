@@ -14,10 +14,11 @@ from emitters.triton import machines, padding
 from emitters.triton.account import account_of, can_be_node
 from emitters.triton.launches import LibraryProduct, Setting, write_launches
 from emitters.triton.loading import Loader
-from emitters.triton.source import interpreter_is_chosen, prelude_text
+from emitters.triton.source import prelude_text
 from emitters.triton.target import TARGET
 from emitters.triton.tuning import settled
 from emitters.triton.variants import Family, Grid, typical_variant
+from emitters.triton.xpu import target as xpu
 from refcomp.emitter import Executable, KernelText, Module, Options
 from refcomp.errors import RefcompError
 from refcomp.ir.graph import Graph
@@ -27,7 +28,7 @@ from refcomp.schedule.program import Program
 from refcomp.schedule.schedule import prepare, schedule
 from refcomp.schedule.series import with_series
 
-DEVICES = ("cpu", "cuda")
+DEVICES = ("cpu", "cuda", "xpu")
 DYNAMIC = True
 
 # A graph takes about as long to launch as one kernel, and then its arguments must be compared.
@@ -40,9 +41,13 @@ def emit(graph: Graph, options: Options) -> Module:
 
 
 def _emit(graph: Graph, options: Options, devices: Sequence[str], may_pad: bool) -> Module:
-    cuda, has_graphs = _cuda_if_present(), options.cuda_graphs is not False
-    setting = Setting(graph.name, options.allow_tf32, interpreter_is_chosen())
-    target, timings = replace(TARGET, steers_itself=has_graphs), list[str]()
+    where, timings = machines.name_for(devices), list[str]()
+    cuda = _cuda_if_present() if where == "cuda" else None
+    # The interpreter has no graphs, but it is to check the kernels that they would run.
+    has_graphs = options.cuda_graphs is not False and where != "xpu"
+    target, hardware = (xpu.TARGET, xpu.PRODUCTS) if where == "xpu" else (TARGET, None)
+    target = replace(target, steers_itself=has_graphs)
+    setting = Setting(graph.name, options.allow_tf32, where == "interpreter", hardware)
     if cuda and may_pad:
         plain = Options(options.allow_tf32, cuda_graphs=False)
         trial = functools.partial(_emit, options=plain, devices=["cuda"] * 2, may_pad=False)
@@ -87,7 +92,7 @@ class _Later(functools.partial[str]):
 
 def _cuda_if_present() -> machines.Machine | None:
     try:
-        return None if interpreter_is_chosen() else machines.current()
+        return machines.current(["cuda"])
     except RefcompError:  # loading will say what is missing
         return None
 
@@ -95,12 +100,10 @@ def _cuda_if_present() -> machines.Machine | None:
 def _load(
     program: Program, setting: Setting, devices: Sequence[str], written: Sequence[Grid | Family]
 ) -> Executable:
-    machine = machines.current()
-    if machine.interpreted and "cuda" in devices:
-        raise RefcompError(
-            "Triton's interpreter cannot read arrays that are on the GPU.",
-            "Unset TRITON_INTERPRET, or move the arrays with rc.to_numpy.",
-        )
+    machine, join = (
+        machines.current(devices),
+        Replay if machines.name_for(devices) == "cuda" else None,
+    )
     loader, steps = Loader(machine, setting), routine_steps(program)
 
     def routines(inputs_aligned: bool) -> list[Routine]:
@@ -109,7 +112,5 @@ def _load(
         unaligned = callers_memory(program)
         return loader.routines(steps, write_launches(steps, setting, unaligned), unaligned)
 
-    executor = Executor(
-        program, devices, machine, routines, None if machine.interpreted else Replay
-    )
+    executor = Executor(program, devices, machine, routines, join)
     return Executable(executor.run, loader.was_cached)
