@@ -14,6 +14,8 @@ from refcomp.runtime.xpu.queue import Xpu, xpu, xpu_in_use
 _ALIGNMENT = 256
 # A loop that never reads a result waits for the queue once it has allocated this much.
 _MOST_BYTES_BETWEEN_WAITS = 256 * 2**20
+# So that small allocations count too: a driver may give each a page of this size.
+_LEAST_BYTES = 2**16
 
 # Allocations that were dropped, and that queued work may still use.
 _dropped: deque[Any] = deque()
@@ -30,7 +32,7 @@ class Block:
         self._memory, self.pointer = None, 0
         device = xpu()
         if nbytes:
-            _bytes_since_wait += nbytes + _ALIGNMENT
+            _bytes_since_wait += max(nbytes, _LEAST_BYTES)
             if _dropped and _bytes_since_wait > _MOST_BYTES_BETWEEN_WAITS:
                 synchronize()
             self._memory = memory = _allocate(device, nbytes)
@@ -45,8 +47,10 @@ class Block:
 def copy(destination: int, source: int, nbytes: int) -> None:
     """Copy bytes to or from the device, after all queued work, and wait for the copy."""
     if nbytes:
-        xpu().queue_copy(destination, source, nbytes)
-        synchronize()
+        try:
+            xpu().queue_copy(destination, source, nbytes)
+        finally:  # after an interrupt too, which is about to free the host's side
+            synchronize()
 
 
 # At exit too, since the driver must not be unloaded under a running kernel.
