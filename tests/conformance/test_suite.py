@@ -130,6 +130,8 @@ def test_the_reports_state_the_tolerance_and_keep_text_as_text(run):
         ("--emitter nobody --json {}/kept --markdown {}/new", "no back end"),
         ("--emitter numpy --no-table --fuzz 1 --json {}/kept", "are for the table"),
         ("--emitter numpy --jobs -1", "negative"),
+        ("--emitter numpy --every 0", "positive"),
+        ("--emitter numpy --device xpu", "is for --emitter triton"),
     ],
 )
 def test_a_run_that_cannot_be_made_says_so_at_once(flags, mention, tmp_path, capsys):
@@ -139,6 +141,12 @@ def test_a_run_that_cannot_be_made_says_so_at_once(flags, mention, tmp_path, cap
     output, error = capsys.readouterr()
     assert not output and mention in error and error.count("\n") == 1
     assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"kept": "earlier"}
+
+
+def test_a_sample_takes_every_nth_entry(tmp_path):
+    path = tmp_path / "matrix.json"
+    assert command.main(f"--emitter numpy --depth quick --every 100 --json {path}".split()) == 0
+    assert [op["op"] for op in json.loads(path.read_text())["ops"]] == list(ENTRIES)[::100]
 
 
 def in_a_process(*flags, folder="", **variables):
