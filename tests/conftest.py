@@ -1,6 +1,7 @@
-"""A private cache for the run, the `gpu` marker and the `backend` fixture."""
+"""A private cache for the run, the `gpu` and `xpu` markers, and the `backend` fixture."""
 
 import functools
+import importlib.metadata
 import importlib.util
 import os
 import shutil
@@ -13,6 +14,8 @@ from pathlib import Path
 import pytest
 
 DEPENDENCIES = {"numpy": "numpy", "c": "cffi", "triton": "triton"}
+# Parts of the names of tests that give a machine CUDA's own kernels, or expect its target.
+NOT_FOR_AN_XPU = ("test_machines.py", "test_matmul_kernel.py", "descriptors", "keeps_its_error")
 
 
 @functools.cache
@@ -25,12 +28,19 @@ def has_gpu():
     return subprocess.run([sys.executable, "-c", probe], capture_output=True).returncode == 0
 
 
+@functools.cache
+def has_xpu():
+    """By the packages alone, since the extra brings a device with it."""
+    return any(importlib.metadata.distributions(name="triton-xpu"))
+
+
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a CUDA GPU, and is skipped without one")
+    config.addinivalue_line("markers", "xpu: needs the xpu extra, and is skipped without it")
     if not os.environ.get("REFCOMP_CACHE_DIR"):
         folder = os.environ["REFCOMP_CACHE_DIR"] = tempfile.mkdtemp(prefix="refcomp-tests-")
         config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
-    if not has_gpu():
+    if not has_gpu() and not has_xpu():
         os.environ.setdefault("TRITON_INTERPRET", "1")
     # JAX would otherwise take three quarters of the GPU's memory when it starts.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -39,6 +49,8 @@ def pytest_configure(config):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not has_gpu():
         pytest.skip("needs a CUDA GPU")
+    if item.get_closest_marker("xpu") and not has_xpu():
+        pytest.skip("needs the xpu extra")
 
 
 @pytest.fixture(params=list(DEPENDENCIES))
@@ -50,10 +62,20 @@ def backend(request):
     return request.param
 
 
-@pytest.fixture(params=["interpreter", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.fixture(
+    params=[
+        "interpreter",
+        pytest.param("cuda", marks=pytest.mark.gpu),
+        pytest.param("xpu", marks=pytest.mark.xpu),
+    ]
+)
 def machine(request, monkeypatch):
     """Each machine that can run Triton kernels here."""
     pytest.importorskip("triton")
+    if has_xpu() and request.param != "xpu":
+        pytest.skip("needs the cuda extra's Triton")
+    if request.param == "xpu" and any(part in request.node.nodeid for part in NOT_FOR_AN_XPU):
+        pytest.skip("is about CUDA")
     from emitters.triton import machines
 
     monkeypatch.setenv("TRITON_INTERPRET", "1" if request.param == "interpreter" else "0")
