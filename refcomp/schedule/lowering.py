@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections import defaultdict
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -171,6 +172,8 @@ class Lowering:
                 self._update(node, steps)
             case ops.Scatter():
                 self._scatter(node, node.op)
+            case ops.Copy() if steps := self._overwritten_at_once(node):
+                self._copy_borders(node, steps)
             case _ if node in self.plan.roots:
                 root = self.plan.roots[node]
                 place = self.new_place(node.result, self.plan.layouts[node.result])
@@ -188,6 +191,38 @@ class Lowering:
         place = self.places[value] = self.shared.register(value.variable)
         self.work.append(Assign(place.buffer, self.shared.load(source), self.location))
         self.sizes_known_from = len(self.work)
+
+    def _overwritten_at_once(self, copy: Node) -> Steps:
+        """The block that covers most of a copy, if all that happens to that is this update."""
+        source, _ = self._views.get(copy.operands[0], (copy.operands[0], ()))
+        readers = self._readers[copy.result]
+        if len(readers) != 1 or not isinstance((first := readers[0]).op, ops.Update):
+            return ()
+        is_at_hand = source in self.places or source in self._scalars
+        is_base = first.operands[0] is copy.result and copy.result not in self.graph.outputs
+        steps = first.op.steps
+        is_fixed = not first.variables
+        return (
+            steps if is_at_hand and is_base and is_fixed and _is_mostly(steps, copy.result) else ()
+        )
+
+    @functools.cached_property
+    def _readers(self) -> dict[Value, list[Node]]:
+        found = defaultdict(list)
+        for node in self.graph.nodes:
+            for operand in node.operands:
+                found[operand].append(node)
+        return found
+
+    def _copy_borders(self, copy: Node, block: Steps) -> None:
+        shape = copy.result.shape
+        place = self.places[copy.result] = self.new_place(
+            copy.result, self.plan.layouts[copy.result]
+        )
+        for border in (each for each in _borders(shape, block) if 0 not in each.shape):
+            axes, index = whole(border.shape, place.layout.order)
+            value = self._read(copy.operands[0], base_index(index, shape, (border,)))
+            self.work.append(self._store(place, index, value, axes, (border,)))
 
     def _compute(self, node: Node) -> None:
         for index in self.plan.indices[node.result]:

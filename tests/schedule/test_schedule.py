@@ -63,6 +63,20 @@ def test_writing_a_few_elements_copies_nothing(emitter):
     assert explain(swap, emitter, 10**6).peak_bytes < 1000
 
 
+@pytest.mark.parametrize("order", "CF")
+@pytest.mark.parametrize("start", [np.copy, np.zeros_like], ids=["copy", "zeros"])
+def test_what_is_about_to_be_overwritten_is_not_filled_first(start, order, emitter):
+    def function(u):
+        new = start(u)
+        new[2:-1, :-3] = u[1:-2, 3:] + u[3:, :-3]
+        return new
+
+    u = np.arange(90.0 * 80).reshape(90, 80).copy(order)
+    compiled = rc.compile(function, backend=emitter)
+    np.testing.assert_array_equal(compiled(u), function(u))
+    assert str(u.size) not in compiled.explain(u).graphs["scheduled"]
+
+
 def test_the_turns_of_a_loop_share_their_kernel(emitter):
     def recur(x):
         for i in range(1, len(x)):
