@@ -10,15 +10,32 @@ from collections.abc import Iterator, Sequence
 from refcomp.schedule.loops import Buffer, Role
 from refcomp.schedule.program import Repeat, Step, Swap, all_steps, buffers_of
 from refcomp.shapes.affine import Size, maximum
+from refcomp.shapes.guesses import typical
 
 ALIGNMENT = 64  # a cache line, so that two threads never write to the same one through two buffers
+
+# In steps. On an H100, 12 saves 2% of a training step's time.
+_RESTS, _MOST_FOR_RESTS = (12, 4), 1.15
 
 Span = tuple[int, int]
 
 
-def plan_memory(steps: Sequence[Step]) -> tuple[dict[Buffer, Size], Size]:
-    """The offset of each temporary, and the size of the block. Those of symbolic size come last."""
+def plan_memory(steps: Sequence[Step], overlaps: bool = False) -> tuple[dict[Buffer, Size], Size]:
+    """The offset of each temporary, and the size of the block. Those of symbolic size come last.
+
+    With `overlaps`, memory is left unused for a few steps if that costs little. A step that took
+    it over at once could not run beside the one before.
+    """
     spans = _lifetimes(steps)
+    offsets, total = _placed(spans)
+    for rest in _RESTS if overlaps and isinstance(total, int) else ():
+        roomy, larger = _placed({x: (first, last + rest) for x, (first, last) in spans.items()})
+        if typical(larger) <= _MOST_FOR_RESTS * typical(total):
+            return roomy, larger
+    return offsets, total
+
+
+def _placed(spans: dict[Buffer, Span]) -> tuple[dict[Buffer, Size], Size]:
     sizes = {buffer: size for buffer in spans if isinstance(size := _bytes(buffer), int)}
     fixed = _largest_first(sizes, spans)
     total = max((fixed[buffer] + size for buffer, size in sizes.items()), default=0)

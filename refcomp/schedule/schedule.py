@@ -103,7 +103,7 @@ def schedule(prepared: Graph, target: Target) -> Program:
         home, flat = replace(buffer), Layout.dense((buffer.size,))
         copy = shared.copy(Place(home, flat), Place(buffer, flat), prepared.location)
         homecomings.append(Homecoming(buffer, home, kernels.launch(copy)))
-    temporaries, scratch_bytes = plan_memory(steps)
+    temporaries, scratch_bytes = plan_memory(steps, overlaps=target.steers_itself)
     own = dict.fromkeys(buffer for step in all_steps(steps) for buffer in buffers_of(step))
     given = {place.buffer for place in inputs}
     return Program(

@@ -48,7 +48,8 @@ class Target:
     row_streams: int = 1
     # Whether a running maximum or minimum is better as a `Recurrence`.
     regroups_scans: bool = False
-    # Whether the device can decide branches and loops, so that the host need not wait for each.
+    # Whether the device can be handed a series of steps, decide its branches and loops, and run
+    # independent ones side by side.
     steers_itself: bool = False
     # Whether a few long scans are better as many short ones, for another pass over memory.
     splits_scans: bool = False
