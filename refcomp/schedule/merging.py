@@ -210,9 +210,9 @@ def _merged(first: Group, second: Group, target: Target, exprs: Expressions) -> 
         return None
     pieces = trips(parallel_axes(merged.stores))
     for part in (first, second):
-        if pieces < trips(parallel_axes(part.stores)) and not target.is_parallel_enough(
-            pieces, part.elements
-        ):
+        is_long = target.splits_long_rows and part.elements > pieces * target.serial_elements
+        is_starved = is_long or not target.is_parallel_enough(pieces, part.elements)
+        if is_starved and pieces < trips(parallel_axes(part.stores)):
             return None
     return merged
 

@@ -47,15 +47,21 @@ def split_reductions(graph: Graph, target: Target) -> Graph:
         if not isinstance(node.op, ops.Reduce | ops.ArgReduce | ops.SquaredDeviations):
             return None
         x, axes = Term(builder, node.operands[0]), reduced_axes(node)
+        result = reduced(node, x, axes, splitter)
+        # Fused into what follows, it would keep that from being spread over the pieces too.
+        is_held = splitter is eager and splitter.piece_length(x, axes) == target.row_piece
+        return (x.emit(ops.Hold(), result) if is_held else result).value
+
+    def reduced(node: Node, x: Term, axes: tuple[int, ...], splitter: _Splitter) -> Term:
         if node.result in softmax_sums and splitter.piece_length(x, axes) == target.row_piece:
-            scores, peak = (Term(builder, v) for v in differences[softmax_sums[node.result]])
+            scores, peak = (Term(x.builder, v) for v in differences[softmax_sums[node.result]])
             if total := splitter.sum_of_exponentials(scores, peak, axes):
-                return total.value
+                return total
         if isinstance(node.op, ops.Reduce):
-            return splitter.reduce(x, node.op.combine, axes).value
+            return splitter.reduce(x, node.op.combine, axes)
         if isinstance(node.op, ops.ArgReduce):
-            return splitter.position(x, node.op).value
-        return splitter.squared_deviations(x, axes).value
+            return splitter.position(x, node.op)
+        return splitter.squared_deviations(x, axes)
 
     graph = rewrite(graph, rule)
     nodes = (
@@ -151,10 +157,9 @@ class _Splitter:
         within = tuple(sorted([inner + 1, *(a + (a > inner) for a in whole)]))
         outer = tuple(a - sum(w < a for w in whole) for a in sorted([inner, *rest]))
         parts = []
-        for start, pieces, size in (
-            (0, n // length, length),
-            (n // length * length, 1, n % length),
-        ):
+        # Were the start a plain multiple, an index into a repeated array could lose its loop. It
+        # would then be loaded even where the remainder is empty, from beyond the end.
+        for start, pieces, size in ((0, n // length, length), (n - n % length, 1, n % length)):
             if size:
                 shape = (*x.shape[:inner], pieces, size, *x.shape[inner + 1 :])
                 stretch = x.slice(inner, start, start + pieces * size)

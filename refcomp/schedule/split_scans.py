@@ -69,12 +69,8 @@ def _scanned(op: Scan, parts: Sequence[Term], target: Target) -> list[Term]:
     ]
     # A symbolic length is split once, or there would be no end.
     ends = _scanned(op, totals, target) if is_static(count) else _plain(op, totals, axis)
-    piece = x.emit(ops.Iota(count))
-    previous = piece.call(np.maximum, piece - 1, 0)
-    joined = _combined(
-        op, [_taken(end, axis, previous).unsqueeze([axis + 1]) for end in ends], local
-    )
-    is_first = piece.equals(0).reshape((count, 1, *[1] * len(after)))
+    joined = _combined(op, [_shifted(end, axis).unsqueeze([axis + 1]) for end in ends], local)
+    is_first = x.emit(ops.Iota(count)).equals(0).reshape((count, 1, *[1] * len(after)))
     results = (is_first.select(own, both) for own, both in zip(local, joined))
     return [y.reshape((*before, count * length, *after)).slice(axis, 0, n) for y in results]
 
@@ -92,6 +88,14 @@ def _combined(op: Scan, earlier: Sequence[Term], later: Sequence[Term]) -> list[
     for node in op.combine.nodes:
         known[node.result] = later[0].emit(node.op, *(known[x] for x in node.operands))
     return [known[output] for output in op.combine.outputs]
+
+
+def _shifted(x: Term, axis: int) -> Term:
+    """One place later, after any value. It has memory even if `x` is empty."""
+    n = x.shape[axis]
+    longer = (*x.shape[:axis], n + 1, *x.shape[axis + 1 :])
+    update = ops.Update((Slice.along(longer, axis, 1, n + 1),))
+    return x.emit(update, x.emit(ops.Empty(x.dtype, longer)), x).slice(axis, 0, n)
 
 
 def _taken(x: Term, axis: int, places: Term) -> Term:
