@@ -64,7 +64,9 @@ def pad_products(graph: Graph, pays: Callable[[Trial], bool]) -> Graph:
         for node, plan in plans.items()
         if pays(_trial(node, plan, layouts[node], costs))
     }
-    padder = _Padder(chosen, costs.constants)
+    views = (node.result for node in graph.nodes if isinstance(node.op, ops.View))
+    repeated = {x for x in views if orders[x].layout.strides[-1:] == (0,)}
+    padder = _Padder(chosen, costs.constants, repeated)
     graph = rewrite(graph, padder.rule)
     outputs, asked = list(graph.outputs), list(graph.output_layouts)
     for k, _ in graph.paddable:
@@ -166,8 +168,11 @@ def _trial(node: Node, plan: _Plan, layouts: Sequence[Layout], costs: _Costs) ->
 class _Padder:
     """Pointwise work on a padded product is done on the padding too, and so stays aligned."""
 
-    def __init__(self, plans: dict[Value, _Plan], constants: dict[Value, Array]) -> None:
-        self._plans, self._constants = plans, constants
+    def __init__(
+        self, plans: dict[Value, _Plan], constants: dict[Value, Array], repeated: set[Value]
+    ) -> None:
+        """The elements in a row of one of the `repeated` are all the same."""
+        self._plans, self._constants, self._repeated = plans, constants, repeated
         self.wider: dict[Value, Value] = {}  # for each value, one with longer rows that it starts
 
     def rule(self, builder: Builder, node: Node) -> Value | None:
@@ -182,9 +187,8 @@ class _Padder:
             case ops.Pointwise() if wider and all(
                 self._can_widen(x, node.result, wider[0]) for x in node.operands
             ):
-                wide = wider[0].emit(
-                    node.op, *(self._widened(x, wider[0].shape[-1]) for x in operands)
-                )
+                width = wider[0].shape[-1]
+                wide = wider[0].emit(node.op, *(self._widened(x, width) for x in operands))
             case _:
                 return None
         result = _leading(wide, node.result.shape).value
@@ -212,13 +216,15 @@ class _Padder:
         if operand in self.wider:
             return self.wider[operand].shape[-1] == like.shape[-1]
         is_small = _SMALL * typical_count(operand.shape) <= typical_count(result.shape)
-        return is_small or operand.shape[-1:] in ((), (1,))
+        return is_small or operand in self._repeated or operand.shape[-1:] in ((), (1,))
 
     def _widened(self, x: Term, width: Size) -> Term:
         if x.value in self.wider:
             return Term(x.builder, self.wider[x.value])
         if x.shape[-1:] in ((), (1,)):
             return x
+        if x.value in self._repeated:
+            return x.slice(len(x.shape) - 1, 0, 1)
         shape = (*x.shape[:-1], width)
         return _padded(self._folded(x, shape), shape, None)
 

@@ -26,6 +26,11 @@ KINDS = {
     "batched": (lambda a, b: a @ b, (2, 1, 9, 37), (3, 37, 19)),
     "tall": (lambda a, b: a @ b, (3, 9, 37), (37, 19)),
     "biased": (lambda a, b, c: np.maximum(a @ b + c, 0), (24, 37), (37, 19), (19,)),
+    "selected": (
+        lambda a, b: np.where(a @ b > 0, a @ b, np.ones((24, 19), np.float32)),
+        (24, 37),
+        (37, 19),
+    ),
     "residual": (lambda a, b, c: a @ b + c, (24, 37), (37, 19), (24, 19)),
     "two layers": (
         lambda a, b, c: ((a @ b).astype(a.dtype) / 2 + 1) @ c,
@@ -89,7 +94,8 @@ def test_a_special_value_at_the_edge_reaches_only_what_it_does_in_numpy(
     function, *shapes = KINDS[kind]
     arguments = [abs(whole(*shape)) + 1 for shape in shapes]
     arguments[0][-1, -1] = arguments[-1][-1, -1] = special
-    wanted = function(*arguments)
+    with np.errstate(invalid="ignore"):
+        wanted = function(*arguments)
     assert np.isfinite(wanted).any()
     assert_array_equal(rc.compile(function, backend="triton")(*arguments), wanted)
 
@@ -119,7 +125,7 @@ def test_aligned_products_are_left_alone(machine, trials):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("machine", ["cuda"], indirect=True)
-@pytest.mark.parametrize("kind", ["n", "biased", "tall"])
+@pytest.mark.parametrize("kind", ["n", "biased", "selected", "tall"])
 def test_a_result_keeps_its_padded_rows_unless_it_is_viewed(machine, trials, kind):
     function, *shapes = KINDS[kind]
     arguments = [whole(*shape) for shape in shapes]
