@@ -9,12 +9,14 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 from emitters.triton import machines, padding
 from emitters.triton.account import account_of, can_be_node
 from emitters.triton.launches import LibraryProduct, Setting, write_launches
 from emitters.triton.loading import Loader
 from emitters.triton.source import prelude_text
+from emitters.triton.starvation import REMEDY, starvation_test
 from emitters.triton.target import TARGET
 from emitters.triton.tuning import settled
 from emitters.triton.variants import Family, Grid, typical_variant
@@ -27,6 +29,7 @@ from refcomp.runtime.executor import Executor, Routine, callers_memory, routine_
 from refcomp.schedule.program import Program
 from refcomp.schedule.schedule import prepare, schedule
 from refcomp.schedule.series import with_series
+from refcomp.shapes.affine import GREATEST
 
 DEVICES = ("cpu", "cuda", "xpu")
 DYNAMIC = True
@@ -37,16 +40,37 @@ _SHORTEST_GRAPH = 2
 
 def emit(graph: Graph, options: Options) -> Module:
     devices = [value.type.device for value in graph.inputs]
-    return _emit(graph, options, devices, may_pad=True)
+    module = _emit(graph, options, devices)
+    program: Any = module.stages["scheduled"]
+    if not (is_starved := starvation_test(program)):
+        return module
+
+    @functools.cache
+    def splitting() -> Executable:
+        return _emit(graph, options, devices, splits_every_row=True).load()
+
+    def load() -> Executable:
+        usual = module.load()
+        return replace(usual, run=lambda *x: (splitting() if is_starved(*x) else usual).run(*x))
+
+    return replace(module, load=load, stages={**module.stages, "long rows": REMEDY})
 
 
-def _emit(graph: Graph, options: Options, devices: Sequence[str], may_pad: bool) -> Module:
+def _emit(
+    graph: Graph,
+    options: Options,
+    devices: Sequence[str],
+    may_pad: bool = True,
+    splits_every_row: bool = False,
+) -> Module:
     where, timings = machines.name_for(devices), list[str]()
     cuda = _cuda_if_present() if where == "cuda" else None
     # The interpreter has no graphs, but it is to check the kernels that they would run.
     has_graphs = options.cuda_graphs is not False and where != "xpu"
     target, hardware = (xpu.TARGET, xpu.PRODUCTS) if where == "xpu" else (TARGET, None)
     target = replace(target, steers_itself=has_graphs)
+    if splits_every_row:
+        target = replace(target, parallel_pieces=GREATEST)
     setting = Setting(graph.name, options.allow_tf32, where == "interpreter", hardware)
     if cuda and may_pad:
         plain = Options(options.allow_tf32, cuda_graphs=False)

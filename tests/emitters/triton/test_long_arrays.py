@@ -8,6 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import refcomp as rc
 from emitters import triton
+from emitters.triton import starvation
 from refcomp.runtime import devices
 
 
@@ -45,11 +46,39 @@ def test_a_split_scan_gives_numpys_result(machine, short_pieces, kind, dynamic):
     assert len(compiled.explain(whole(128)).kernels) >= 3
 
 
+@pytest.mark.parametrize("length", [0, 32, 64, 70])
+def test_an_empty_last_piece_loads_nothing(machine, short_pieces, length):
+    def function(x, y, n):
+        sums, repeated = x[:n].cumsum(), (y[:, None] * np.ones(32, y.dtype)).reshape(-1)[:n]
+        return sums.max(initial=0), sums[:3].sum(), repeated.sum()
+
+    arguments = whole(99), whole(max(length + 31, 64) // 32), length
+    np.testing.assert_equal(
+        rc.compile(function, backend="triton", dynamic=True)(*arguments), function(*arguments)
+    )
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("shape", [(2**22,), (3_000_001,), (70_001, 5)])
 def test_long_scans_at_their_real_length(shape):
     x = whole(*shape, dtype=np.int32)
     assert_array_equal(rc.compile(SCANS["sum"], backend="triton")(x), x.cumsum(0))
+
+
+def test_a_few_long_rows_of_symbolic_size_get_a_program_that_splits_them(
+    machine, short_pieces, monkeypatch
+):
+    def function(x):
+        return (x - x.max(1, keepdims=True)).sum(1), x.cumsum(1)
+
+    loaded, load = [], machine.load
+    monkeypatch.setattr(machine, "load", lambda new: loaded.extend(new) or load(new))
+    monkeypatch.setattr(starvation, "_LONG_ROW", 200)
+    compiled, counts = rc.compile(function, backend="triton", dynamic=True), []
+    for shape in [(3, 100), (3, 250), (2, 251), (4, 90)]:
+        np.testing.assert_equal(compiled(x := whole(*shape)), function(x))
+        counts.append(len(loaded))
+    assert counts[0] + 3 <= counts[1] == counts[3] and compiled.stats.compiles == 1
 
 
 def test_a_long_row_of_a_softmax_or_a_variance_is_read_once(machine, monkeypatch):
