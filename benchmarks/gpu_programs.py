@@ -45,6 +45,10 @@ def layer_norm(xp, x, scale):
     )
 
 
+def stencil(xp, u):
+    return 0.25 * (u[:-2, 1:-1] + u[2:, 1:-1] + u[1:-1, :-2] + u[1:-1, 2:])
+
+
 def product(xp, a, b):
     """NumPy widens a product of bfloat16s, and the peers do not."""
     return (a @ b).astype(a.dtype) if xp is np else a @ b
@@ -72,11 +76,13 @@ LARGE = {
     "column variance": Large(lambda xp, x: variance(xp, x, 0), (SQUARE,)),
     "sum of squares": Large(lambda xp, x: xp.sum(x * x), (SQUARE,)),
     "add transposed": Large(lambda xp, x, y: x + y.T, (SQUARE, SQUARE)),
+    "stencil": Large(stencil, (SQUARE,)),
     "1-D cumsum": Large(lambda xp, x: xp.cumsum(abs(x), axis=0), ((2**26,),)),
     "matrix_vector": Large(product, (SQUARE, (8192,))),
     "vector_matrix": Large(product, ((8192,), SQUARE)),
     "matrix_vector, bfloat16": Large(product, ((16384, 8192), (8192,)), BF16),
     "vector_matrix, bfloat16": Large(product, ((8192,), (8192, 16384)), BF16),
+    "four vectors by a matrix": Large(product, ((4, 8192), SQUARE)),
     "matmul, float32": products(product, 4096, 4096, 4096, dtype=F32),
     "matmul": products(product, 4096, 4096, 8192),
     "matmul, K of 4,097": products(product, 4096, 4097, 4096),

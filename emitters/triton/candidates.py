@@ -54,7 +54,10 @@ def ways_to_run(
     own: Way = (step,) if can_fuse else (bare, *later)
     ways = [own]
     if has_library and library.library_product(problem, len(aligned_operands(bare, ())) == 3):
-        is_open = autotunes or (can_fuse and _share_of_epilogue(problem) >= _LEAST_SAVING)
+        is_stack = bool(problem.batch) and problem.dtype.itemsize >= 4  # cuBLAS is weak at these
+        is_open = autotunes or (
+            (can_fuse or is_stack) and _share_of_epilogue(problem) >= _LEAST_SAVING
+        )
         ways = [own, by_library] if is_open else [by_library]
     if autotunes:
         ways += [(TunedProduct(**vars(own[0]), style=x), *own[1:]) for x in styles_for(problem)]

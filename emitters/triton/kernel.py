@@ -23,7 +23,8 @@ from emitters.triton.target import is_atomic
 from emitters.triton.text import Text
 from emitters.triton.tiling import Tiling
 from emitters.triton.variants import Grid
-from refcomp.ir.types import FLOAT32, INT32, INT64
+from refcomp.ir import ops
+from refcomp.ir.types import BOOL, FLOAT32, INT32, INT64
 from refcomp.schedule.loops import (
     Apply,
     Argument,
@@ -42,6 +43,7 @@ from refcomp.schedule.loops import (
     indirections,
     statements,
     symbols,
+    walk,
 )
 from refcomp.shapes.affine import Size, Symbol, as_python, is_static, product
 
@@ -254,6 +256,12 @@ class Writer:
                 return scan.output(expr)
         assert isinstance(expr, Apply)
         names = [self._name(operand) for operand in expr.operands]
+        if (
+            expr.op == ops.Ufunc(np.divide)
+            and expr.dtype == FLOAT32
+            and _is_masked(expr.operands[0])
+        ):
+            return f"divide_sparse({', '.join(names)})"
         return scalars.operation(expr.op, expr.operands[0].dtype, names)
 
     def _write_store(self, store: Store) -> None:
@@ -288,6 +296,12 @@ class Writer:
             return f"atomic_add_float32({address}, {value}, {mask})"
         nothing = scalars.constant(neutral(combine, dtype))
         return f"atomic_combine({address}, {value}, {mask}, {combine.__name__}, {nothing})"
+
+
+def _is_masked(expr: Expr) -> bool:
+    """Whether it comes from a selection, a threshold or a bool, and so may be full of zeros."""
+    applied = (x for x in walk([expr]) if isinstance(x, Apply) and x.free == expr.free)
+    return any(x.dtype == BOOL or x.op == ops.Ufunc(np.maximum) for x in applied)
 
 
 def _shared_work(expr: Recurrence) -> Hashable:

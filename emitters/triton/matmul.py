@@ -290,7 +290,9 @@ def styles_for(problem: Problem) -> list[Style]:
     found = []
     for wanted in _tile_sizes(problem):
         tiles = _fitted(wanted, m, n, k)
-        found += [Style(tiles, False), Style(replace(tiles, warps=12 - tiles.warps), False)]
+        # Four warps would spill the results of a larger tile.
+        choices = (4, 8) if tiles.m * tiles.n <= 128 * 128 else (8,)
+        found += [Style(replace(tiles, warps=warps), False) for warps in choices]
         found += [Style(tiles, True)] * _suits_descriptors(Product.of(problem, tiles))
     return found
 

@@ -94,6 +94,16 @@ def hypot(a, b):
 
 
 @triton.jit
+def divide_sparse(a, b):
+    """In float32, where `a` is often zero, which sends the GPU's exact division on a long way.
+
+    The stand-in's quotient has the sign that is needed, and is infinite only if `b` is zero.
+    """
+    is_zero = a == 0
+    return tl.div_rn(tl.where(is_zero, 2.0**-30, a), b) * tl.where(is_zero, a, 1.0)
+
+
+@triton.jit
 def any_lane(holds):
     if len(holds.shape) > 0:
         holds = tl.max(holds.to(tl.int32)) != 0
@@ -148,12 +158,15 @@ def atomic_combine(pointer, x, mask, combine: tl.constexpr, neutral):
 def atomic_add_float32(pointer, x, mask):
     """The hardware's flushes subnormals, which only an `x` below 2**-100 can notice."""
     is_tiny = tl.abs(x) < 2.0**-100
-    tl.atomic_add(pointer, x, mask=mask & ~is_tiny, sem="relaxed")
-    # Zeros are common, and change nothing but a -0.0.
-    negative_zero = flip_sign(tl.full([], 0, tl.float32))
-    old = tl.load(pointer, mask=mask & (x == 0), other=0.0)
-    matters = (x != 0) | (bits_of(old) == bits_of(negative_zero))
-    atomic_combine(pointer, x, mask & is_tiny & matters, add, negative_zero)
+    if any_lane(mask & is_tiny):
+        tl.atomic_add(pointer, x, mask=mask & ~is_tiny, sem="relaxed")
+        # Zeros are common, and change nothing but a -0.0.
+        negative_zero = flip_sign(tl.full([], 0, tl.float32))
+        old = tl.load(pointer, mask=mask & (x == 0), other=0.0)
+        matters = (x != 0) | (bits_of(old) == bits_of(negative_zero))
+        atomic_combine(pointer, x, mask & is_tiny & matters, add, negative_zero)
+    else:
+        tl.atomic_add(pointer, x, mask=mask, sem="relaxed")  # with this mask, four at a time
 
 
 @triton.jit

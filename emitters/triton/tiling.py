@@ -125,9 +125,13 @@ def choose_tiling(
     leads = {} if has_loops or not offsets else _leads(kernel, offsets)
 
     sizes = _Sizes(dict.fromkeys(axes, 1), extents, nests)
+    # Columns of narrow elements are also taken a whole cache line at a time.
+    accesses = (x for x in everything if isinstance(x, Load | Store))
+    widths = [x.buffer.dtype.itemsize for x in accesses if len(symbols(x.index)) == len(axes)]
+    shortest = max(_COALESCED_RUN, _LINE_BYTES // max(widths, default=4) * has_loops)
     for axis in free:
         if axis in streamed:
-            sizes.grow(axis, _LOOP_TILE, _COALESCED_RUN)
+            sizes.grow(axis, _LOOP_TILE, shortest)
     for axis in free:
         most = _whole_tile(axis, everything)
         if axis not in kernel.grid and not sizes.take_whole(axis, most * leaning.tile):

@@ -140,6 +140,7 @@ def test_batched_and_transposed_products(machine):
 
 
 def test_large_symbolic_products_use_descriptors(machine, loaded, monkeypatch):
+    monkeypatch.setenv("REFCOMP_CUBLAS", "0")
     m, n, k = 2312, 2056, 3640
     if machine.interpreted:
         m, n, k = 264, 136, 200
