@@ -99,6 +99,7 @@ class Verified(Compiled[..., Any]):
         given = {"backend": self._backend, "dynamic": self._dynamic}
         given |= {"allow_tf32": self._options.allow_tf32 or None}
         given |= {"cuda_graphs": self._options.cuda_graphs, "freeze": self._options.freeze or None}
+        given |= {"autotune": self._options.autotune or None}
         if budget != type(budget)():
             share, solver = vars(budget).values()
             given["activation_memory_budget"] = share
