@@ -36,6 +36,7 @@ def run_triton(
     called: str,
     options: dict[str, Any],
     cache_folder: str,
+    replacements: tuple[tuple[str, object], ...] = (),
 ) -> Any:
     """Triton's compiled kernel for a backend and an architecture, named in errors as `called`."""
     # Triton's modules import each other in cycles, which is not safe from several threads.
@@ -46,7 +47,7 @@ def run_triton(
 
     try:
         with _setting_up:
-            function = define(kernel)
+            function = define(kernel, replacements)
         source = ASTSource(
             function,
             signature=dict(zip(function.arg_names, kernel.signature, strict=True)),

@@ -116,6 +116,23 @@ def test_the_sub_group_instructions_that_a_gpu_gets(function, monkeypatch):
     assert_array_equal(rc.to_numpy(rc.compile(lambda x: function(x, 1))(there(x))), function(x, 1))
 
 
+@pytest.mark.parametrize("ufunc", [np.add, np.multiply, np.minimum])
+@pytest.mark.parametrize("dtype", [np.float32, np.float64, np.int32])
+@pytest.mark.parametrize("count", [1, 4, 100])
+def test_a_scatter_with_fewer_elements_than_threads(ufunc, dtype, count):
+    def scatter(x, places, values):
+        ufunc.at(x, places, values)
+
+    values = np.resize(np.array([1, 2, 1, 1], dtype), count)
+    if ufunc is np.add and dtype is not np.int32:
+        values *= np.finfo(dtype).smallest_subnormal
+    wanted, places = values[:1].repeat(3) * 5, np.arange(count) % 3
+    found = there(wanted)
+    rc.compile(scatter)(found, there(places), there(values))
+    scatter(wanted, places, values)
+    assert_array_equal(rc.to_numpy(found), wanted)
+
+
 def test_the_probe_for_extensions_tells_real_from_unreal():
     names = ["cl_intel_subgroups", "cl_refcomp_unreal"]
     assert machine.extensions_of(xpu().device, names) == {"cl_intel_subgroups"}

@@ -71,6 +71,8 @@ def _own_text() -> str:
 
 def _compile(kernel: KernelSource, features: Features, cache_folder: str) -> toolchain.Compiled:
     """In the worker, so that the changes to Triton do not reach the user's own kernels."""
+    from emitters.triton.xpu.corrections import IN_THE_PRELUDE
+
     translate = _set_up_triton()
     options = {
         "num_warps": kernel.num_warps,
@@ -78,7 +80,7 @@ def _compile(kernel: KernelSource, features: Features, cache_folder: str) -> too
         "enable_fp_fusion": False,
     }
     target = "xpu", asdict(features)
-    compiled = toolchain.run_triton(kernel, target, "an XPU", options, cache_folder)
+    compiled = toolchain.run_triton(kernel, target, "an XPU", options, cache_folder, IN_THE_PRELUDE)
     metadata = compiled.metadata
     threads = metadata.threads_per_warp * metadata.num_warps
     module = translation.prepared(compiled.asm["llir"])

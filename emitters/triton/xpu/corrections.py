@@ -1,4 +1,4 @@
-"""Stand-ins for the functions of Intel's math library that differ from NumPy's.
+"""Stand-ins for the functions that would not give NumPy's numbers with Intel's Triton.
 
 Only the process that compiles imports this. As in the prelude, there are no annotations.
 """
@@ -62,6 +62,15 @@ def log10(x):
 def is_subnormal_float64(x):
     # In float32 the bound is 0, and the test false.
     return tl.abs(x) < tl.full([], 2.0**-1022, x.dtype)
+
+
+@triton.jit
+def atomic_add_float32(pointer, x, mask):
+    """The prelude's makes up for NVIDIA's hardware, with a loop that might never end here."""
+    tl.atomic_add(pointer, x, mask=mask, sem="relaxed")
+
+
+IN_THE_PRELUDE = (("atomic_add_float32", atomic_add_float32),)
 
 
 def install() -> None:

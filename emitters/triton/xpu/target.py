@@ -7,6 +7,8 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+import numpy as np
+
 from emitters.triton import target as cuda
 from emitters.triton.matmul import Hardware, Tiles
 from refcomp.ir.types import DType
@@ -20,7 +22,21 @@ def is_library_product(dtype: DType, m: int, n: int, k: int) -> bool:
     return dtype.itemsize < 8 and cuda.is_library_product(dtype, m, n, k)
 
 
-TARGET = replace(cuda.TARGET, parallel_pieces=2 * CORES, is_library_product=is_library_product)
+def is_atomic(combine: np.ufunc, dtype: DType) -> bool:
+    """Only what one instruction does. The prelude's loop for the rest might never end here.
+
+    Where several threads hold one element, this Triton gives an atomic's result to only one.
+    """
+    is_native = combine is np.add or (dtype.kind in "iu" and combine is not np.multiply)
+    return is_native and cuda.is_atomic(combine, dtype)
+
+
+TARGET = replace(
+    cuda.TARGET,
+    parallel_pieces=2 * CORES,
+    is_library_product=is_library_product,
+    is_atomic=is_atomic,
+)
 
 # Two float64 tiles of the first size take 32 KB, half of the least shared memory of any Xe core.
 # Without matrix hardware, each multiplication of a thread is also an instruction to compile.
