@@ -4,6 +4,7 @@ import functools
 import importlib.metadata
 import importlib.util
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -14,8 +15,10 @@ from pathlib import Path
 import pytest
 
 DEPENDENCIES = {"numpy": "numpy", "c": "cffi", "triton": "triton"}
-# Parts of the names of tests that give a machine CUDA's own kernels, or expect its target.
-NOT_FOR_AN_XPU = ("test_machines.py", "test_matmul_kernel.py", "descriptors", "keeps_its_error")
+# The tests whose `machine` may be an XPU. The others expect CUDA's arrays, kernels or target.
+FOR_AN_XPU = re.compile(
+    r"test_(calls|host_program|kernels|symbolic)\.py::(?!.*(descriptors|keeps_its_error|a_series))"
+)
 
 
 @functools.cache
@@ -74,7 +77,7 @@ def machine(request, monkeypatch):
     pytest.importorskip("triton")
     if has_xpu() and request.param != "xpu":
         pytest.skip("needs the cuda extra's Triton")
-    if request.param == "xpu" and any(part in request.node.nodeid for part in NOT_FOR_AN_XPU):
+    if request.param == "xpu" and not FOR_AN_XPU.search(request.node.nodeid):
         pytest.skip("is about CUDA")
     from emitters.triton import machines
 

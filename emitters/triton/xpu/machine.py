@@ -50,7 +50,7 @@ class XpuMachine:
 
 
 def extensions_of(device: Any, names: Sequence[str]) -> set[str]:
-    """Those of these that OpenCL's compiler defines for the device. None, if it has no OpenCL."""
+    """The names that OpenCL's compiler defines for the device, if OpenCL has that device."""
     dpctl = xpu().dpctl
     twins = [each for each in dpctl.get_devices(backend="opencl") if each.name == device.name]
     if not twins:

@@ -38,8 +38,7 @@ TARGET = replace(
     is_atomic=is_atomic,
 )
 
-# Two float64 tiles of the first size take 32 KB, half of the least shared memory of any Xe core.
-# Without matrix hardware, each multiplication of a thread is also an instruction to compile.
+# Small, since without matrix hardware each multiplication of a thread is an instruction to compile.
 PRODUCTS = Hardware(
     CORES, tiles=(Tiles(32, 32, 16, 4, 1), Tiles(16, 16, 16, 4, 1)), has_descriptors=False
 )
