@@ -89,6 +89,8 @@ class Shared:
     def load(self, place: Place, index: Index = (), steps: Steps = ()) -> Expr:
         if (buffer := place.buffer).role is Role.SCALAR:
             return self.exprs.unique(Argument(buffer, dtype=buffer.dtype, name=buffer.name))
+        if buffer.size == 0:  # its strides are 0, so a load could leave the loop that never runs
+            return self.exprs.const(buffer.dtype.type(0))
         return self.exprs.unique(Load(address(place, index, steps), buffer, dtype=buffer.dtype))
 
     def copy(self, target: Place, source: Place, at: Location, steps: Steps = ()) -> list[Store]:

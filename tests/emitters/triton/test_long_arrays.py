@@ -58,6 +58,16 @@ def test_an_empty_last_piece_loads_nothing(machine, short_pieces, length):
     )
 
 
+def test_a_slice_of_an_empty_array_loads_nothing(machine):
+    def function(x, stops):
+        return x.max(initial=3), x[: int(stops[0])].copy()
+
+    arguments = np.zeros(0, np.int32), np.array([2, 2])
+    np.testing.assert_equal(
+        rc.compile(function, backend="triton")(*arguments), function(*arguments)
+    )
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("shape", [(2**22,), (3_000_001,), (70_001, 5)])
 def test_long_scans_at_their_real_length(shape):
