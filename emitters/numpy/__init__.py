@@ -70,6 +70,8 @@ def _evaluate(node: Node, operands: list[Any], known: dict[Variable, int]) -> li
     if isinstance(op, ops.Cond):
         branch = op.if_true if operands[0] else op.if_false
         return list(map(np.array, _walk(branch, operands[1:], known)))
+    if isinstance(op, ops.Checkpoint):
+        return list(map(np.array, _walk(op.body, operands, known)))
     if isinstance(op, ops.Loop):
         carries, others = list(map(np.array, operands[: op.carries])), operands[op.carries :]
         start = evaluate(op.start, known)
