@@ -33,6 +33,7 @@ _LEANINGS = [Leaning(*pair) for pair in itertools.product((1, 0.25, 0.5, 2, 4), 
 # Building a product's kernel takes a second or two, and cuBLAS is seldom beaten at the product
 # itself. So fusing is tried only where it could save this share of the time.
 _LEAST_SAVING = 0.1
+_FEW_VECTORS = 16
 
 
 def ways_to_run(
@@ -54,9 +55,10 @@ def ways_to_run(
     own: Way = (step,) if can_fuse else (bare, *later)
     ways = [own]
     if has_library and library.library_product(problem, len(aligned_operands(bare, ())) == 3):
-        is_stack = bool(problem.batch) and problem.dtype.itemsize >= 4  # cuBLAS is weak at these
+        # cuBLAS is weak at stacks of wide floats, and at a few vectors of them.
+        is_odd = problem.dtype.itemsize >= 4 and (problem.batch or _is_skinny(problem))
         is_open = autotunes or (
-            (can_fuse or is_stack) and _share_of_epilogue(problem) >= _LEAST_SAVING
+            (can_fuse or is_odd) and _share_of_epilogue(problem) >= _LEAST_SAVING
         )
         ways = [own, by_library] if is_open else [by_library]
     if autotunes:
@@ -68,6 +70,10 @@ def ways_to_run(
 def _can_be_timed(kernel: Kernel) -> bool:
     """Timing is on made-up data, which would not do as indices."""
     return not is_symbolic(kernel) and not any(indirections(x.index) for x in indexed(kernel))
+
+
+def _is_skinny(problem: Problem) -> bool:
+    return min(typical(problem.m), typical(problem.n)) <= _FEW_VECTORS
 
 
 def _share_of_epilogue(problem: Problem) -> float:

@@ -11,6 +11,8 @@ from refcomp.schedule.target import Target
 
 # tl.dot pads every size to 16. Below half of that, a sum of products wastes less, and it fuses.
 _LEAST_PRODUCT_SIZE = 8
+# But a sum of products reads the matrix once for each vector, and this one leaves the cache.
+_LARGE_MATRIX = 2**22
 # A product with one tile of results runs on one multiprocessor, where a long sum is split.
 _ONE_TILE, _LONG_SUM = 32 * 32, 16384
 
@@ -25,7 +27,10 @@ def multiplications_a_second(dtype: DType, allow_tf32: bool) -> float:
 
 def is_library_product(dtype: DType, m: int, n: int, k: int) -> bool:
     is_one_long_sum = m * n <= _ONE_TILE and k >= _LONG_SUM
-    return is_float(dtype) and min(m, n, k) >= _LEAST_PRODUCT_SIZE and not is_one_long_sum
+    least = (
+        2 if max(m, n) * k >= _LARGE_MATRIX and k >= _LEAST_PRODUCT_SIZE else _LEAST_PRODUCT_SIZE
+    )
+    return is_float(dtype) and min(m, n, k) >= least and not is_one_long_sum
 
 
 def is_product_operand(layout: Layout) -> bool:

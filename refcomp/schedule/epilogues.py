@@ -10,23 +10,36 @@ from typing import Any
 from refcomp.ir.layout import Layout
 from refcomp.schedule.expressions import Expressions
 from refcomp.schedule.loops import Buffer, Combining, Load, Recurrence, Role, Store
-from refcomp.schedule.merging import Group, Work, reads_of, writes_of
+from refcomp.schedule.merging import Group, Work, conflict, reads_of, writes_of
 from refcomp.schedule.program import Place, Product
 from refcomp.shapes.affine import Affine, Size, dot
 
+_LOOK_BACK = 4  # steps, such as those that prepare a bias
+
 
 def with_epilogues(block: Sequence[Work], exprs: Expressions) -> list[Work]:
-    """Each product takes the group after it as its `epilogue`, if that fits."""
+    """Each product takes a group after it as its `epilogue`, if that fits."""
     readers = Counter(buffer for item in block for buffer in reads_of(item))
     done: list[Any] = []
     for item in block:
-        product = done[-1] if done else None
-        if isinstance(product, Product) and not product.epilogue and _follows(item, product):
+        position = _latest_product(done)
+        if position is not None and _follows(item, product := done[position]):
             is_only_reader = product.c.buffer.is_local and readers[product.c.buffer] == 1
-            done[-1] = _joined(product, item, is_only_reader, exprs)
+            del done[position]
+            done.append(_joined(product, item, is_only_reader, exprs))
         else:
             done.append(item)
     return done
+
+
+def _latest_product(done: Sequence[Work]) -> int | None:
+    """Its position, if it has no epilogue and could as well come after all that follows it."""
+    for position in reversed(range(max(len(done) - _LOOK_BACK, 0), len(done))):
+        if isinstance(found := done[position], Product) and not found.epilogue:
+            return None if any(conflict(found, x) for x in done[position + 1 :]) else position
+        if not isinstance(found, Group):
+            break
+    return None
 
 
 def _own_index(group: Group) -> Size:

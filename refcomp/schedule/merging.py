@@ -144,14 +144,14 @@ def join_scalars(block: Sequence[Work], target: Target, exprs: Expressions) -> l
         if isinstance(item, Group) and not item.axes and all(x.index == 0 for x in item.loads):
             waiting.append(item)
             continue
-        if _is_barrier(item) or any(_conflict(group, item) for group in waiting):
+        if _is_barrier(item) or any(conflict(group, item) for group in waiting):
             place_waiting()
         done.append(item)
     place_waiting()
     return done
 
 
-def _conflict(first: Work, second: Work) -> bool:
+def conflict(first: Work, second: Work) -> bool:
     writes = writes_of(second)
     return bool(writes_of(first) & (reads_of(second) | writes) or reads_of(first) & writes)
 
@@ -168,7 +168,7 @@ def _join_earlier(
             done[candidate] = merged
             del done[position]
             return candidate
-        if _is_barrier(earlier) or _conflict(earlier, group):
+        if _is_barrier(earlier) or conflict(earlier, group):
             break
     return None
 

@@ -73,6 +73,15 @@ def test_one_kernel_gives_numpys_result(machine, kind):
     assert "tl.dot" in check(*KINDS[kind])
 
 
+def test_work_that_stands_between_does_not_keep_them_apart(machine):
+    def function(a, b, c):
+        return a @ b + c.cumsum()
+
+    compiled = rc.compile(function, backend="triton")
+    np.testing.assert_array_equal(compiled(A, B, c := whole(135)), function(A, B, c))
+    assert len(compiled.explain(A, B, c).kernels) == 2
+
+
 def test_a_product_that_nothing_else_needs_is_not_stored(machine):
     assert check(*KINDS["in place"]).count("tl.store") == 1
 
