@@ -24,9 +24,7 @@ def test_the_example_of_recompiling(run_python):
 
 @pytest.mark.gpu
 def test_the_example_for_the_gpu(run_python):
-    assert "779.8" in run_python(
-        "import numpy as np, refcomp as rc\n" + examples("docs/usage.md")[1]
-    )
+    assert "779.8" in run_python(examples("docs/gpu.md")[0])
 
 
 def test_the_examples_of_sizes_and_control_flow(run_python):
