@@ -19,9 +19,18 @@ from refcomp.errors import Location
 from refcomp.ir import ops
 from refcomp.ir.layout import Layout
 from refcomp.ir.types import BOOL, INT64, DType
-from refcomp.schedule.loops import Argument, Buffer, Expr, Indirect, Role, Store, needed_by
+from refcomp.schedule.loops import (
+    Argument,
+    Buffer,
+    Expr,
+    Indirect,
+    Role,
+    Store,
+    indirections,
+    needed_by,
+)
 from refcomp.schedule.lowering import Shared
-from refcomp.schedule.merging import Group, Work, join_scalars, writes_of
+from refcomp.schedule.merging import Group, Work, join_scalars, reads_of, writes_of
 from refcomp.schedule.program import (
     Assign,
     Branch,
@@ -38,11 +47,12 @@ from refcomp.schedule.waiting import (
     alternates,
     assigned,
     groups_of,
+    host_sizes,
     registers_read,
     waits,
     why_on_host,
 )
-from refcomp.shapes.affine import Affine, Atom, Size, atoms, bounds, variables
+from refcomp.shapes.affine import Affine, Atom, Size, bounds, is_static, variables
 
 _SCALAR = Layout((), ())
 
@@ -124,7 +134,7 @@ class _Region:
         segments: list[list[Work]] = [[]]
         may_have_failed = False
         for item in block:
-            if may_have_failed and self._must_not_follow_failure(item):
+            if may_have_failed and not self._is_harmless(item):
                 segments.append([])
                 may_have_failed = False
             reports = len(self._reports)
@@ -135,17 +145,20 @@ class _Region:
             may_have_failed |= len(self._reports) > reports
         return [*segments[0], *(Branch(self._is_ok, tuple(x), (), self._at) for x in segments[1:])]
 
-    def _must_not_follow_failure(self, item: Work) -> bool:
-        """Whether it could go astray or change the caller's arrays. What else it does is lost."""
+    def _is_harmless(self, item: Work) -> bool:
+        """Whether it may run after a failed check, which throws its work away.
+
+        It must leave the caller's arrays alone, and no check may be what keeps it within bounds.
+        """
         if isinstance(item, Branch | Repeat):
-            return True
+            return False
         written = {item.a, item.b} if isinstance(item, Swap) else writes_of(item)
         if any(x.role is Role.INPUT or x in self._handed_on for x in written):
-            return True
+            return False
         indices = [x.index for group in groups_of(item) for x in group.loads]
         indices += [x.index for group in groups_of(item) for x in group.stores]
-        parts = (atom for index in indices for atom in atoms(index))
-        return any(isinstance(atom, Indirect) or atom in self._indices for atom in parts)
+        sizes = [*host_sizes(item), *(x.size for x in reads_of(item) | written)]
+        return is_static(*sizes) and not variables(*indices) and not any(map(indirections, indices))
 
     def _translated(self, item: Work) -> list[Work]:
         match item:

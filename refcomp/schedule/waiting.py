@@ -56,7 +56,7 @@ def groups_of(step: Work) -> list[Group]:
 
 
 def registers_read(step: Work, registers: Mapping[Variable, Buffer]) -> Iterator[Buffer]:
-    exprs, sizes = _expressions(step), _host_sizes(step)
+    exprs, sizes = _expressions(step), host_sizes(step)
     sizes += [expr.index for expr in exprs if isinstance(expr, Indexed)]
     sizes += [store.index for group in groups_of(step) for store in group.stores]
     if isinstance(step, Repeat):
@@ -73,7 +73,7 @@ def why_on_host(control: Branch | Repeat, gives_registers: bool) -> str:
     own = {register.variable for register in filter(None, map(assigned, steps))}
     if isinstance(control, Branch) and (gives_registers or any(isinstance(x, Stop) for x in steps)):
         return "the host needs its outcome"
-    if any(isinstance(step, Allocate) or own & variables(*_host_sizes(step)) for step in steps):
+    if any(isinstance(step, Allocate) or own & variables(*host_sizes(step)) for step in steps):
         return "a size, or the place of a product's operand, changes inside it"
     free = {
         id(x) for loop in steps if isinstance(loop, Repeat) and alternates(loop) for x in loop.body
@@ -104,7 +104,7 @@ def _expressions(step: Work) -> list[Expr]:
     return [expr for group in groups_of(step) for expr in group.exprs]
 
 
-def _host_sizes(step: Work) -> list[Size]:
+def host_sizes(step: Work) -> list[Size]:
     """Those that must be known before the step is launched."""
     axes = [axis for group in groups_of(step) for store in group.stores for axis in store.axes]
     for expr in _expressions(step):

@@ -183,6 +183,29 @@ def test_the_first_of_several_failures_is_the_one_raised(machine):
             rc.compile(function, backend="triton")(*placed(machine, (np.full(3, start), 99)))
 
 
+def store_past_the_end(a, b, s):
+    a[700] = s
+
+
+@pytest.mark.parametrize(
+    "access", [store_past_the_end, lambda a, b, s: s + a[-1], lambda a, b, s: s + (a + b).sum()]
+)
+def test_what_a_check_keeps_in_bounds_does_not_run_after_it_fails(machine, access):
+    def function(x):
+        a, b, s = x[x > 9] * 2, x[x > 0], x[0] * 0
+        while s < 5:
+            found = access(a, b, s)
+            s = s + 1 if found is None else found + 1
+        return a, s
+
+    compiled, x = rc.compile(function, backend="triton"), whole(800)
+    with pytest.raises((IndexError, ValueError)) as wanted:
+        function(x)
+    with pytest.raises(wanted.type):
+        compiled(*placed(machine, (x,)))
+    assert "if is_ok:" in compiled.explain(x).graphs["scheduled"].split("break unless")[0]
+
+
 def test_explain_says_who_decides_and_why():
     def growing(x):
         n = 1
