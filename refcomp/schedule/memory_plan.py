@@ -36,7 +36,7 @@ def plan_memory(steps: Sequence[Step], overlaps: bool = False) -> tuple[dict[Buf
 
 
 def _placed(spans: dict[Buffer, Span]) -> tuple[dict[Buffer, Size], Size]:
-    sizes = {buffer: size for buffer in spans if isinstance(size := _bytes(buffer), int)}
+    sizes = {buffer: size for buffer in spans if isinstance(size := room_for(buffer), int)}
     fixed = _largest_first(sizes, spans)
     total = max((fixed[buffer] + size for buffer, size in sizes.items()), default=0)
     symbolic, further = _like_for_like({b: span for b, span in spans.items() if b not in sizes})
@@ -87,8 +87,8 @@ def _like_for_like(spans: dict[Buffer, Span]) -> tuple[dict[Buffer, Size], Size]
     for buffer, (first, last) in sorted(spans.items(), key=lambda pair: pair[1][0]):
         while tenants and tenants[0][0] < first:
             *_, gone = heapq.heappop(tenants)
-            vacant[_bytes(gone)].append(offsets[gone])
-        if places := vacant[size := _bytes(buffer)]:
+            vacant[room_for(gone)].append(offsets[gone])
+        if places := vacant[size := room_for(buffer)]:
             offsets[buffer] = places.pop()
         else:
             offsets[buffer], total = total, total + size
@@ -96,7 +96,7 @@ def _like_for_like(spans: dict[Buffer, Span]) -> tuple[dict[Buffer, Size], Size]
     return offsets, total
 
 
-def _bytes(buffer: Buffer) -> Size:
+def room_for(buffer: Buffer) -> Size:
     # In a block that does not run, a size can be negative.
     size = maximum(buffer.size, 0) * buffer.dtype.itemsize
     return (size + ALIGNMENT - 1) // ALIGNMENT * ALIGNMENT

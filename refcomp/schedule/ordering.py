@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 
 from refcomp.schedule.loops import Buffer, Load, Role, Store, statements
-from refcomp.schedule.memory_plan import swap_groups
+from refcomp.schedule.memory_plan import room_for, swap_groups
 from refcomp.schedule.program import Branch, Launch, Product, Program, Repeat, Step, all_steps
 from refcomp.shapes.affine import is_static, static
 
@@ -17,9 +17,9 @@ class Ordering:
 
     def __init__(self, program: Program) -> None:
         spans = {
-            buffer: static([at, at + buffer.size * buffer.dtype.itemsize])
+            buffer: static([at, at + room_for(buffer)])
             for buffer, at in program.temporaries.items()
-            if is_static(at, buffer.size)
+            if is_static(at, room_for(buffer))
         }
         edges = sorted({edge for span in spans.values() for edge in span})
         # Temporaries of symbolic size lie at the same offset, or apart.

@@ -1,6 +1,7 @@
 """Branches, loops, registers and sizes that depend on the data, as the executor runs them."""
 
 import copy
+import itertools
 from collections import Counter
 
 import numpy as np
@@ -191,9 +192,12 @@ def test_a_deep_block_becomes_a_function(machine, monkeypatch):
     check(triton(function), whole(9), 5)
 
 
-@pytest.mark.parametrize("pick", [min, max], ids=["in order", "latest first"])
-def test_a_series_ends_at_a_wait_and_needs_only_the_order_it_states(machine, monkeypatch, pick):
-    lengths = []
+@pytest.fixture(params=["in order", "latest first", "in turn"])
+def lengths(request, machine, monkeypatch):
+    """Of each series that is run, in some order that its tasks allow."""
+    lengths, turns = [], itertools.count()
+    picks = {"in order": min, "latest first": max, "in turn": lambda x: x[next(turns) % len(x)]}
+    pick = picks[request.param]
 
     def join(tasks):
         def run(*calls):
@@ -205,6 +209,20 @@ def test_a_series_ends_at_a_wait_and_needs_only_the_order_it_states(machine, mon
 
         return run
 
+    monkeypatch.setattr("emitters.triton.Executor", lambda *x: Executor(*x[:4], join))
+    return lengths
+
+
+def test_a_symbolic_temporary_that_rounds_to_a_fixed_size_keeps_its_order(lengths):
+    def function(x, y):
+        short = np.cumsum(np.cumsum(x[: len(x) % 4 + 1])[::-1] * 2)
+        return short, np.cumsum(np.cumsum(y[:12])[::-1])
+
+    check(rc.compile(function, backend="triton", dynamic=True), whole(31), whole(40))
+    assert lengths
+
+
+def test_a_series_ends_at_a_wait_and_needs_only_the_order_it_states(lengths):
     def function(x, places, steps):
         x = x @ x + 1
         for step in range(steps):
@@ -212,9 +230,6 @@ def test_a_series_ends_at_a_wait_and_needs_only_the_order_it_states(machine, mon
             x = (x @ x + step + rows.T + columns.T) % 3
         return x[places] @ x
 
-    monkeypatch.setattr(
-        "emitters.triton.Executor", lambda *arguments: Executor(*arguments[:4], join)
-    )
     compiled = rc.compile(function, backend="triton")
     for steps in (2, 3, 4):
         check(compiled, np.eye(16, dtype=np.float32), np.arange(16)[::-1].copy(), steps)
