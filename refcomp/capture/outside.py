@@ -316,6 +316,10 @@ class Outside:
         value = Value(Type(array.dtype, layout.shape, device=device), str(source))
         self.add_input(value, layout, source, array)
         storage = InputStorage(value, layout, outside=self, source=source)
+        if not is_host and not layout.is_dense(layout.order):
+            # In NumPy a padded result has no gaps, so a reshape of it may be a view.
+            self.guard("{}.is_padded is {}", source, array.is_padded)
+            storage.has_sure_layout = not array.is_padded
         return Traced(self.tracer.recorder, storage)
 
     def _require_one_device(self, device: str, source: Source) -> None:

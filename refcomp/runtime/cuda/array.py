@@ -70,6 +70,14 @@ class DeviceArray:
     def nbytes(self) -> int:
         return self.size * self.dtype.itemsize
 
+    @property
+    def is_padded(self) -> bool:
+        """Whether this is, or is a view of, a result with gaps that NumPy's would not have."""
+        owner = self if self.base is None else self.base
+        if not isinstance(owner, DeviceArray) or owner.base is not None or not owner.size:
+            return False
+        return not _is_dense(owner.shape, owner.strides, owner.itemsize)
+
     def restride(
         self,
         offset_bytes: int,

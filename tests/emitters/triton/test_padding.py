@@ -139,6 +139,25 @@ def test_a_result_keeps_its_padded_rows_unless_it_is_viewed(machine, trials, kin
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("machine", ["cuda"], indirect=True)
+def test_a_write_that_the_padding_would_lose_is_refused(machine, trials):
+    def clear(y):
+        y.reshape(-1)[::2] = 0
+
+    a, b = whole(24, 37), whole(37, 19)
+    padded, compiled = (
+        rc.compile(lambda a, b: a @ b)(*rc.to_device((a, b), "cuda")),
+        rc.compile(clear),
+    )
+    sliced = rc.to_device(whole(24, 20), "cuda").restride(0, padded.shape, padded.strides)
+    compiled(sliced)  # a copy in NumPy too
+    for function in (compiled, rc.compile(lambda y: y[1:].ravel())):
+        with pytest.raises(rc.RefcompError, match="copy"):
+            function(padded)
+    assert_array_equal(rc.to_numpy(padded), a @ b)
+
+
+@pytest.mark.gpu
 def test_timing_decides_once_and_only_for_a_compute_bound_product(monkeypatch, tmp_path):
     monkeypatch.setenv("REFCOMP_CACHE_DIR", str(tmp_path))
     timed = []
