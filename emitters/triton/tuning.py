@@ -49,17 +49,17 @@ def settled(
         if isinstance(step, Launch | Product)
     }
     contests = {key: _Contest(each, setting) for key, each in ways.items() if len(each) > 1}
+    best = {key: each[0] for key, each in ways.items()}
     if contests and machine:
         loader = Loader(machine, setting)
         undecided = [x for x in contests.values() if len(x.ways) > 1 and not cache.holds(x.name)]
         entries = [pair for x in undecided for way in x.ways for pair in zip(way, x.written(way))]
         loader.routines([step for step, _ in entries], [work for _, work in entries])  # in parallel
-        for key, contest in contests.items():
-            ways[key] = [contest.winner(loader)]
+        best |= {key: contest.winner(loader) for key, contest in contests.items()}
 
     def chosen(block: Iterable[Step]) -> Iterator[Step]:
         for step in block:
-            yield from ways[id(step)][0] if id(step) in ways else [map_blocks(step, chosen)]
+            yield from best[id(step)] if id(step) in best else [map_blocks(step, chosen)]
 
     reports = dict.fromkeys(filter(None, (contest.report for contest in contests.values())))
     return replace(program, steps=tuple(chosen(program.steps))), list(reports)

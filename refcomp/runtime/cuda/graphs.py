@@ -98,16 +98,19 @@ class Graph:
     ) -> list[Any]:
         """The nodes that no other waits for."""
         handles: list[Any] = []
-        in_lane: dict[int, int] = {}  # the last task in each
+        in_lane: dict[int | None, int] = {}  # the last task in each
         awaited, library_calls = set[int](), 0
         for position, task in enumerate(tasks):
             node = task.routine.new_node() if isinstance(task.routine, Recordable) else None
-            earlier, lane = set(task.after), None if node else 0
+            earlier, lane = set(task.after), None
             if isinstance(node, LibraryNode):
                 lane = node.lane = library_calls % lanes
                 library_calls += 1
+            elif task.blocks:
+                lane = 0  # as for all the library's calls inside it
+            if lane in in_lane:
+                earlier.add(in_lane[lane])
             if lane is not None:
-                earlier |= {in_lane.get(lane, position)} - {position}
                 in_lane[lane] = position
             after = [handles[k] for k in sorted(earlier)]
             if node:
@@ -124,7 +127,8 @@ class Graph:
         device, true = gpu(), self._flags.pointer
         api, decide = device.api, built_in("decide", 3)
         handle = device.call("cuGraphConditionalHandleCreate", graph, device.context, 0, 0)
-        words = int(handle), true + task.is_loop
+        is_uninterrupted = true + 1
+        words = int(handle), is_uninterrupted if task.is_loop else true
         deciding = self._nodes[task.call] = KernelNode(lambda flag: (decide, 1, (*words, flag)))
         if task.is_loop:  # its first turn is unconditional
             self._constant_nodes.append(KernelNode(lambda: (decide, 1, (*words, true))))
