@@ -90,7 +90,8 @@ def test_a_row_that_fits_is_read_once_and_in_vectors(loaded, all_work_is_large):
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
-def test_a_long_symbolic_sum_keeps_its_error(machine, dtype):
+def test_a_long_symbolic_sum_keeps_its_error(machine, dtype, monkeypatch):
+    monkeypatch.setattr("emitters.triton.starvation._FEW_ROWS", 0)  # or the rows would be split
     x = np.full((2, 100 * 4096 + 3), 0.1, dtype)
     sums = dynamic(lambda x: x.sum(1))(x)
     np.testing.assert_array_max_ulp(sums, np.full(2, math.fsum(x[0]), dtype), 1)
