@@ -133,6 +133,16 @@ def test_a_scatter_with_fewer_elements_than_threads(ufunc, dtype, count):
     assert_array_equal(rc.to_numpy(found), wanted)
 
 
+def test_a_reduction_whose_result_changes_layout():
+    def function(x):
+        return x.cumsum(1) + x.sum(1, keepdims=True)
+
+    x = numbers(5, 67)
+    backwards = rc.compile(lambda x: x[:, ::-1])(there(x))
+    found = rc.compile(function, dynamic=True)(backwards)
+    assert_array_equal(rc.to_numpy(found), function(x[:, ::-1]))
+
+
 def test_the_probe_for_extensions_tells_real_from_unreal():
     names = ["cl_intel_subgroups", "cl_refcomp_unreal"]
     assert machine.extensions_of(xpu().device, names) == {"cl_intel_subgroups"}

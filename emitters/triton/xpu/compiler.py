@@ -6,10 +6,12 @@ import functools
 import json
 import os
 import re
+import tempfile
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from types import SimpleNamespace
+from typing import Any
 
 from emitters.triton import toolchain
 from emitters.triton.compiler import triton_version
@@ -115,11 +117,28 @@ def _set_up_triton() -> Callable[[str], tuple[bytes, str]]:
     # It would build a C++ module against SYCL's headers, only to name the architecture. Given no
     # name, it believes the features that it is told.
     nameless = SimpleNamespace(parse_device_arch=lambda _: "")
-    backends["intel"].compiler.__init__.__globals__["compile_module_from_src"] = lambda *_: nameless
+    backend = backends["intel"].compiler
+    backend.__init__.__globals__["compile_module_from_src"] = lambda *_: nameless
+    backend.make_llir = staticmethod(functools.partial(_lower_with_barriers, backend.make_llir))
     llvm.link_extern_libs = functools.partial(_link_if_needed, llvm.link_extern_libs)
     translate: Callable[[str], tuple[bytes, str]] = intel.translate_to_spirv
     intel.translate_to_spirv = lambda _: (b"", "")
     return translate
+
+
+def _lower_with_barriers(lower: Callable[..., str], module: Any, *settings: Any) -> str:
+    """A change of layout can overwrite shared memory that a reduction is still being read from."""
+    from triton._C.libtriton import ir
+
+    conversion = re.compile(r"^.* = ttg\.convert_layout .*$", re.MULTILINE)
+    text, count = conversion.subn(r"gpu.barrier\n\g<0>\ngpu.barrier", str(module))
+    if not count:
+        return lower(module, *settings)
+    with tempfile.NamedTemporaryFile("w", encoding="utf-8", suffix=".ttgir") as file:
+        print(text, file=file, flush=True)
+        fenced = ir.parse_mlir_module(file.name, module.context)
+    fenced.context = module.context
+    return lower(fenced, *settings)
 
 
 def _link_if_needed(link: Callable[..., None], module: object, libraries: list[str]) -> None:
