@@ -13,7 +13,7 @@ from emitters.c.spelling import CNamer, Needs, stored_type
 from emitters.c.values import ValueWriter
 from refcomp.schedule.loops import Buffer, Expr, Kernel, Loop, Role, Store, walk
 from refcomp.schedule.program import Assign, Launch, Place, Product, Program
-from refcomp.shapes.affine import Affine, Atom, Size, bounds, product, substitute
+from refcomp.shapes.affine import Atom, Size, bounds, product
 
 # In estimated instructions. Waking the pool takes about 16 µs, so it is left asleep for less than
 # about 40 µs of work.
@@ -68,7 +68,7 @@ class LaunchWriter:
     def launch(self, step: Launch) -> None:
         if not (kernel := self.kernels.get(step.kernel)):
             return self._inline(step)
-        name, items = step.kernel.name, self._for_launch(kernel.items, step)
+        name, items = step.kernel.name, step.for_host(kernel.items)
         arguments = ", ".join(self._pointer(*argument) for argument in step.arguments)
         work = self.work(step)
         if bounds(work)[1] < _PARALLEL_COST or items == 1:
@@ -84,17 +84,7 @@ class LaunchWriter:
         """An estimate of the instructions."""
         if isinstance(step, Product):
             return product(step.c.layout.shape) * (step.a.layout.shape[-1] + 1)
-        return self._for_launch(self.kernels[step.kernel].work, step)
-
-    def _for_launch(self, size: Size, step: Launch) -> Size:
-        """A size of the kernel's, in the host's variables."""
-        pairs = zip(step.kernel.parameters, step.arguments)
-        given: dict[Atom, Size] = {
-            own.variable: Affine.of(buffer.variable)
-            for own, (buffer, _) in pairs
-            if own.variable and buffer.variable
-        }
-        return substitute(size, given.get)
+        return step.for_host(self.kernels[step.kernel].work)
 
     def _inline(self, step: Launch) -> None:
         pairs = list(zip(step.kernel.parameters, step.arguments))

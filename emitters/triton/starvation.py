@@ -11,16 +11,7 @@ from typing import Any
 from emitters.triton.sizes import extent_of
 from emitters.triton.tiling import nests_of
 from refcomp.schedule.program import Launch, Program, all_steps
-from refcomp.shapes.affine import (
-    Affine,
-    Atom,
-    Size,
-    as_python,
-    is_static,
-    product,
-    substitute,
-    variables,
-)
+from refcomp.shapes.affine import as_python, is_static, product, variables
 
 # On an H100, one program takes about 10 µs for a row this long, and the card has room for 132.
 _FEW_ROWS, _LONG_ROW = 128, 2**17
@@ -39,7 +30,7 @@ def starvation_test(program: Program) -> Callable[..., bool] | None:
         grid = launch.kernel.grid
         for nest in (each for each in nests_of(launch.kernel) if each != grid):
             rows, length = (
-                _outside(product(map(extent_of, x)), launch) for x in (grid, nest[len(grid) :])
+                launch.for_host(product(map(extent_of, x))) for x in (grid, nest[len(grid) :])
             )
             if not is_static(rows) and variables(rows, length) <= inputs.keys():
                 few, long = (as_python(size, inputs.__getitem__) for size in (rows, length))  # type: ignore[arg-type]
@@ -47,14 +38,3 @@ def starvation_test(program: Program) -> Callable[..., bool] | None:
                     tests[f"{long} >= {_LONG_ROW} and {few} < {_FEW_ROWS}"] = None
     test: Any = eval(f"lambda *inputs: {' or '.join(tests)}", {}) if tests else None
     return test  # type: ignore[no-any-return]
-
-
-def _outside(size: Size, launch: Launch) -> Size:
-    """A size of the kernel's, in the variables of the program."""
-    pairs = zip(launch.kernel.parameters, launch.arguments)
-    given: dict[Atom, Size] = {
-        own.variable: Affine.of(buffer.variable)
-        for own, (buffer, _) in pairs
-        if own.variable and buffer.variable
-    }
-    return substitute(size, given.get)

@@ -16,7 +16,7 @@ from refcomp.ir.layout import Layout
 from refcomp.ir.ops.effects import noted
 from refcomp.ir.types import Array
 from refcomp.schedule.loops import Argument, Buffer, Expr, Kernel, Load, walk
-from refcomp.shapes.affine import Size, substitute
+from refcomp.shapes.affine import Affine, Atom, Size, substitute
 from refcomp.shapes.guesses import typical
 
 
@@ -33,6 +33,15 @@ class Launch:
     kernel: Kernel
     arguments: tuple[tuple[Buffer, Size], ...]  # each with an offset in elements
     location: Location
+
+    def for_host(self, size: Size) -> Size:
+        """A size of the kernel's, in the host's variables."""
+        given: dict[Atom, Size] = {
+            own.variable: Affine.of(buffer.variable)
+            for own, (buffer, _) in zip(self.kernel.parameters, self.arguments)
+            if own.variable and buffer.variable
+        }
+        return substitute(size, given.get)
 
 
 @dataclass(frozen=True)
