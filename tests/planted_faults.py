@@ -83,8 +83,8 @@ FAULTS = {
     ),
     "a split reduction without its remainder": Fault(
         "refcomp/schedule/split_reductions.py",
-        "            (n // length * length, 1, n % length),\n",
-        "",
+        "((0, n // length, length), (n - n % length, 1, n % length))",
+        "((0, n // length, length),)",
     ),
     "a wrong tail mask in C": Fault(
         "emitters/c/loops.py", "bits)} < {count})", "bits)} <= {count})"

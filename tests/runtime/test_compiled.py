@@ -81,10 +81,14 @@ def test_a_refusal_shows_few_of_the_compilers_frames():
     assert str(pickle.loads(pickle.dumps(error))) == str(error)
 
 
-@pytest.mark.parametrize("options", [{"backend": "fortran"}, {"autotune": True}])
-def test_an_option_that_cannot_be_met_is_refused(options):
-    with pytest.raises(rc.RefcompError, match=next(iter(options)).replace("backend", "fortran")):
-        rc.compile(**options)
+def test_an_unknown_back_end_is_refused():
+    with pytest.raises(rc.RefcompError, match="fortran"):
+        rc.compile(backend="fortran")
+
+
+def test_autotune_leaves_the_c_as_it_is():
+    plain, tuned = (rc.compile(lambda x: x * 2, autotune=flag) for flag in (False, True))
+    assert tuned.explain(np.ones(3)).source == plain.explain(np.ones(3)).source
 
 
 def test_disable_runs_the_plain_function(monkeypatch):
