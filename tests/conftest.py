@@ -17,7 +17,8 @@ import pytest
 DEPENDENCIES = {"numpy": "numpy", "c": "cffi", "triton": "triton"}
 # The tests whose `machine` may be an XPU. The others expect CUDA's arrays, kernels or target.
 FOR_AN_XPU = re.compile(
-    r"test_(calls|host_program|kernels|symbolic)\.py::(?!.*(descriptors|keeps_its_error|a_series))"
+    r"test_(calls|host_program|kernels|symbolic)\.py::"
+    r"(?!.*(descriptors|keeps_its_error|a_series|keeps_its_order))"
 )
 
 
