@@ -1,12 +1,14 @@
 """refcomp compiles NumPy code as it is, to C for the CPU and to Triton for the GPU."""
 
 from refcomp.control_flow import associative_scan, check, cond, fori_loop, scan, while_loop
+from refcomp.custom import ArraySpec, custom_op, debug_print, unknown_size
 from refcomp.emitter import load_default as _load_default_emitter
 from refcomp.errors import RefcompError, VerificationError
 from refcomp.ir.graph import Graph
 from refcomp.runtime.compiled import compile, trace
 from refcomp.runtime.devices import DeviceArray, synchronize, to_device, to_numpy
 from refcomp.runtime.transforms import (
+    check_op,
     checkpoint,
     grad,
     jvp,
@@ -23,14 +25,18 @@ _load_default_emitter()
 __version__ = "0.1.0"
 
 __all__ = [
+    "ArraySpec",
     "DeviceArray",
     "Graph",
     "RefcompError",
     "VerificationError",
     "associative_scan",
     "check",
+    "check_op",
     "compile",
     "cond",
+    "custom_op",
+    "debug_print",
     "fori_loop",
     "scan",
     "checkpoint",
@@ -47,4 +53,5 @@ __all__ = [
     "to_device",
     "to_numpy",
     "trace",
+    "unknown_size",
 ]

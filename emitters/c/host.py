@@ -44,7 +44,8 @@ class _HostWriter(StepWriter):
         ):
             code.line("const rc_runtime *runtime = given->runtime;")
             self._unpack()
-            is_allocated = bounds(program.scratch_bytes)[1] > _STACK_BYTES
+            is_large = bounds(program.scratch_bytes)[1] > _STACK_BYTES
+            is_allocated = is_large and not interface.callouts(program)
             self._scratch(is_allocated)
             self._locals()
             self.steps(program.steps)
@@ -76,6 +77,8 @@ class _HostWriter(StepWriter):
         with code.block("struct rc_arrays", closing="};"):
             for name in ["detail", *(self.names[b] for b in interface.passed_arrays(program))]:
                 code.line(f"void *{name};")
+            if interface.callouts(program):
+                code.line("void *scratch;")
 
     def _unpack(self) -> None:
         for buffer in interface.passed_values(self.program):
@@ -92,6 +95,9 @@ class _HostWriter(StepWriter):
             size = as_checked_c(program.scratch_bytes, self.leaf)
             code.line(f"char *scratch = runtime->allocate({size});")
             code.line("if (!scratch) return RC_OUT_OF_MEMORY;")
+        elif interface.callouts(program):
+            code.line(f"char *scratch = {array_data('arrays->scratch')};")
+            code.line("scratch += -(u64)scratch % 64;")
         elif program.temporaries:
             code.line(f"_Alignas(64) char scratch[{max(bounds(program.scratch_bytes)[1], 1)}];")
         for buffer, offset in program.temporaries.items():

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from refcomp.ir.graph import sizes_in
 from refcomp.schedule.loops import Buffer, Role
-from refcomp.schedule.program import Place, Program, Repeat, Stop, all_steps
+from refcomp.schedule.program import Callout, Place, Program, Repeat, Stop, all_steps
 from refcomp.shapes.affine import Variable, variables
 
 ENTRY = "rc_run"
@@ -30,6 +30,15 @@ def stops(program: Program) -> list[Stop]:
     return [step for step in all_steps(program.steps) if isinstance(step, Stop)]
 
 
+def callouts(program: Program) -> list[Callout]:
+    """The callback is asked for the k-th as `~k`, with its addresses and variables in the details.
+
+    Python may keep the arrays that it is given. So it owns such a program's scratch memory, and
+    passes that as one more array.
+    """
+    return [step for step in all_steps(program.steps) if isinstance(step, Callout)]
+
+
 def late_outputs(program: Program) -> dict[int, Place]:
     """Those that the callback allocates, by position."""
     return {k: place for k, place in enumerate(program.outputs) if place.buffer.grows}
@@ -45,4 +54,4 @@ def has_loops(program: Program) -> bool:
 
 
 def calls_back(program: Program) -> bool:
-    return has_loops(program) or bool(late_outputs(program))
+    return has_loops(program) or bool(late_outputs(program) or callouts(program))

@@ -12,8 +12,10 @@ import numpy as np
 from emitters.c import callback, interface, products, runtime, toolchain
 from emitters.c.cores import at_once
 from refcomp.emitter import Executable
+from refcomp.ir.layout import Layout
 from refcomp.ir.types import Array, is_half
-from refcomp.schedule.loops import Buffer
+from refcomp.runtime.callouts import AddressSpace, Server
+from refcomp.schedule.loops import Buffer, Role
 from refcomp.schedule.program import Place, Program
 from refcomp.shapes.affine import Atom, Shape, as_python, bounds
 
@@ -29,8 +31,8 @@ _CALL = """\
     if status := call({arguments}):
         raise failure(status, detail)
 """
-_CALL_THAT_ALLOCATES = """\
-    caller = Caller(allocators, detail)
+_CALL_THAT_ASKS = """\
+    caller = Caller(allocators, detail{more})
     try:
         callers[id(caller)] = caller
         if status := call({arguments}):
@@ -54,9 +56,11 @@ def load(program: Program, source: str) -> Executable:
     inputs, late = [place.buffer for place in program.inputs], interface.late_outputs(program)
     names = {buffer: f"v{k}" for k, buffer in enumerate([*values, *arrays])}
     names |= {place.buffer: f"caller.arrays[{k}]" for k, place in late.items()}
+    callouts = interface.callouts(program)
+    asks = bool(late or callouts)
     fields = [("P", str(address)) for address in (toolchain.address(entry), *addresses)]
     if interface.calls_back(program):
-        fields += [("P", str(callback.address())), ("P", "id(caller)" if late else "0")]
+        fields += [("P", str(callback.address())), ("P", "id(caller)" if asks else "0")]
     fields += [_field(buffer, names[buffer]) for buffer in values]
 
     namespace: dict[str, Any] = {names[b]: _aligned(x) for b, x in program.constants.items()}
@@ -68,21 +72,30 @@ def load(program: Program, source: str) -> Executable:
         zeros=np.zeros,
         Caller=callback.Caller,
         callers=callback.callers,
+        servers=[Server(step) for step in callouts],
+        space_of=AddressSpace.of,
         allocators={k: _late_allocator(place) for k, place in late.items()},
     )
     packed = f"pack({', '.join(text for _, text in fields)})"
-    if not (values or late):
+    if not (values or asks):
         namespace["packed"], packed = eval(packed, namespace), "packed"
     early = [place for place in program.outputs if not place.buffer.grows]
     sizes: dict[Atom, str] = {b.variable: names[b] for b in inputs if b.variable}
     slots = _detail_slots(program)
+    passed, more = [names[buffer] for buffer in arrays], ""
+    if callouts:
+        room = Layout.dense((program.scratch_bytes + _ALIGNMENT,))
+        scratch = Place(Buffer("scratch", np.dtype(np.uint8), room.size, Role.TEMPORARY), room)
+        early.append(scratch)
+        passed.append(names.setdefault(scratch.buffer, "scratch"))
+        more = f", servers, space_of({', '.join(passed)})"
     text = _RUN.format(
         inputs=", ".join(names[buffer] for buffer in inputs),
         early_outputs=_tuple([names[place.buffer] for place in early]),
         allocations=_tuple([_allocation(place, sizes, namespace) for place in early]),
         new_detail=f"zeros({slots}, 'i8')" if slots else "None",
-        call=(_CALL_THAT_ALLOCATES if late else _CALL).format(
-            arguments=", ".join([packed, "detail", *(names[buffer] for buffer in arrays)])
+        call=(_CALL_THAT_ASKS if asks else _CALL).format(
+            arguments=", ".join([packed, "detail", *passed]), more=more
         ),
         outputs=_tuple([names[place.buffer] for place in program.outputs]),
     )
@@ -139,6 +152,7 @@ def _late_allocator(place: Place) -> Any:
 def _detail_slots(program: Program) -> int:
     late = interface.late_outputs(program).values()
     counts = [1 + len(stop.more) for stop in interface.stops(program)]
+    counts += [len(step.places) + len(step.variables) for step in interface.callouts(program)]
     return max([0, *counts, *(1 + len(interface.layout_variables(place)) for place in late)])
 
 

@@ -14,6 +14,7 @@ from refcomp.schedule.program import (
     Allocate,
     Assign,
     Branch,
+    Callout,
     Launch,
     Product,
     Repeat,
@@ -33,7 +34,7 @@ def array_data(array: str) -> str:
 
 
 class StepWriter(LaunchWriter):
-    _stops_written = 0
+    _stops_written = _callouts_written = 0
 
     def steps(self, steps: Steps, in_loop: bool = False) -> None:
         for step in steps:
@@ -45,6 +46,8 @@ class StepWriter(LaunchWriter):
                     self.product(step)
                 case Assign():
                     self.assign(step)
+                case Callout():
+                    self._callout(step)
                 case Stop():
                     self._stop(step)
                 case Allocate():
@@ -75,6 +78,14 @@ class StepWriter(LaunchWriter):
                 if buffer:
                     self._report(slot, stored_type(buffer.dtype), self.scalar(buffer))
             self.code.line(f"RC_FAIL({self._stops_written});")
+
+    def _callout(self, step: Callout) -> None:
+        numbers = [f"(i64){self.names[place.buffer]}" for place in step.places]
+        for slot, number in enumerate([*numbers, *map(self.leaf, step.variables)]):
+            self._report(slot, "i64", number)
+        call = f"given->callback(given->caller, {~self._callouts_written})"
+        self.code.line(f"if (!{call}) RC_FAIL(RC_PYTHON_RAISED);")
+        self._callouts_written += 1
 
     def _allocate(self, step: Allocate) -> None:
         code, buffer, name = self.code, step.buffer, self.names[step.buffer]

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from refcomp.capture.isolation import formal, isolate, put_back
+from refcomp.capture.op_rules import rules_traced_by
 from refcomp.capture.parts import flatten, name_of, opened, require_tree, unchanged
 from refcomp.errors import RefcompError
 from refcomp.ir import ops
@@ -117,9 +118,9 @@ def vmap(tracer: Tracer, fn: Any, settings: Any, /, *args: Any, **kwargs: Any) -
         for k, x in enumerate(inner.leaves)
         if all(axis is None for y, axis in zip(inner.result, outline[1]) if y is x)
     }
-    graph = batched_graph(
-        simplify(inner.graph, not is_differentiated), flags, length, is_differentiated, shared
-    )
+    with rules_traced_by(tracer):
+        graph = simplify(inner.graph, not is_differentiated)
+        graph = batched_graph(graph, flags, length, is_differentiated, shared)
     values = put_back(tracer, graph, inner.operands)
     found = {id(x): Term(tracer.recorder, value) for x, value in zip(inner.leaves, values)}
     results = [_placed(x, found.get(id(x)), axis) for x, axis in zip(inner.result, outline[1])]

@@ -17,13 +17,14 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from refcomp.capture import attributes, sourceless
+from refcomp.capture import attributes, callouts, sourceless
 from refcomp.capture.containers import is_namedtuple
 from refcomp.capture.intrinsics import INTRINSICS, floating_point_errors, ignores_float_errors
 from refcomp.capture.objects import Function, Handle, Instance, Method
 from refcomp.capture.scopes import OuterScope, Scope
 from refcomp.capture.statements import Closure, Frame
 from refcomp.capture.syntax import find_definition
+from refcomp.custom import CustomOp
 from refcomp.errors import RefcompError
 from refcomp.numpy_api import dispatch, messages, python_scalars
 from refcomp.numpy_api.traced import Traced, concrete
@@ -69,6 +70,9 @@ def call(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
 def _call_instance(tracer: Tracer, instance: Instance, args: Args, kwargs: Kwargs) -> Any:
     real, source = instance._real, instance._source
     _refuse_random(real)
+    if isinstance(real, CustomOp) and source:
+        tracer.outside.guard("{}.definition is {}", source, real.definition)
+        return callouts.call_op(tracer, real.definition, args, kwargs)
     if type(real) is functools.partial:
         function, first, keywords = (
             tracer.attribute(instance, n) for n in ("func", "args", "keywords")
@@ -134,7 +138,7 @@ def _cannot_call(function: Any) -> RefcompError:
     name = getattr(function, "__qualname__", "This function")
     return RefcompError(
         f"{name}() cannot be called in a compiled function: refcomp cannot see what it does.",
-        "Call it outside the compiled function, and pass in the result.",
+        "Call it outside the compiled function and pass in the result, or use rc.custom_op.",
     )
 
 

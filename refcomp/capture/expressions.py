@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from refcomp import control_flow
 from refcomp.capture.branches import branch
+from refcomp.capture.callouts import Text, mapped, snapshot
 from refcomp.capture.objects import MISSING, Function, Handle, Super, unwrapped
 from refcomp.capture.scopes import Scope
 from refcomp.capture.syntax import FunctionNode
@@ -248,8 +249,26 @@ class Expressions:
                 return self.call_with_arguments(node, function)
         return self.call_with_arguments(node, function)
 
+    def printed(self, node: ast.expr) -> list[Any]:
+        """An argument of `print`. An f-string is formatted when it is printed."""
+        if not isinstance(node, ast.JoinedStr):
+            return self.spread([node])
+        parts = []
+        for part in node.values:
+            if not isinstance(part, ast.FormattedValue):
+                parts.append((self.evaluate(part), "", ""))
+                continue
+            value, spec = mapped(snapshot, self.evaluate(part.value)), part.format_spec
+            conversion = chr(max(part.conversion, 0))
+            parts.append((value, conversion, self.evaluate(spec) if spec else ""))
+        return [Text(parts)]
+
     def call_with_arguments(self, node: ast.Call, function: Any) -> Any:
-        args, kwargs = self.spread(node.args), self.keywords(node)
+        if isinstance(function, Handle) and function._target is print:
+            args = [x for each in node.args for x in self.printed(each)]
+        else:
+            args = self.spread(node.args)
+        kwargs = self.keywords(node)
         self.at(node)
         if isinstance(function, Handle) and function._target is super and not args:
             after = unwrapped(self.scope.load("__class__"))

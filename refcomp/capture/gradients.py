@@ -18,6 +18,7 @@ from refcomp.capture.isolation import (
     written_outside,
 )
 from refcomp.capture.objects import Method, Wrapper
+from refcomp.capture.op_rules import rules_traced_by
 from refcomp.capture.parts import (
     flatten,
     from_outline,
@@ -118,8 +119,9 @@ def _pulled(
     recorder, graph = tracer.recorder, inner.graph
     places = {id(x): k for k, x in enumerate(inner.leaves) if is_float(x.dtype)}
     outputs = [places[id(x)] for x in flatten(tracer, result)[0] if id(x) in places]
-    joint = simplify(joint_graph(graph, range(len(inner.originals)), outputs), speculates=False)
-    parts = partition(joint, len(graph.inputs), len(graph.outputs), _budget_for(tracer, fn))
+    with rules_traced_by(tracer):
+        joint = simplify(joint_graph(graph, range(len(inner.originals)), outputs), speculates=False)
+    parts = partition(joint, graph, _budget_for(tracer, fn))
     tracer.partitions.append(parts.report)
     cloner, operands = Cloner(), inner.operands
     values = put_back(tracer, parts.forward, operands, cloner)
@@ -299,9 +301,9 @@ def jvp(tracer: Tracer, fn: Any, settings: Any, /, primals: Any, tangents: Any) 
         for (x, _), like in zip(pairs, graph.inputs)
     ]
     floats = [k for k, x in enumerate(inner.leaves) if is_float(x.dtype)]
-    values = put_back(
-        tracer, jvp_graph(graph, range(len(given)), floats), [*inner.operands, *given]
-    )
+    with rules_traced_by(tracer):
+        extended = jvp_graph(graph, range(len(given)), floats)
+    values = put_back(tracer, extended, [*inner.operands, *given])
     found = {
         id(inner.leaves[k]): as_stand_in(tracer, x, inner.leaves[k])
         for k, x in zip(floats, values[len(graph.outputs) :])

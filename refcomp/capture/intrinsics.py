@@ -15,8 +15,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from refcomp import control_flow
-from refcomp.capture import attributes, higher_order, scans
+from refcomp import control_flow, custom
+from refcomp.capture import attributes, callouts, higher_order, scans
 from refcomp.capture.branches import branch
 from refcomp.capture.containers import is_namedtuple
 from refcomp.capture.objects import MISSING, Function, Handle, Instance, Method, Super, unwrapped
@@ -60,6 +60,8 @@ INTRINSICS[object.__init__] = lambda tracer, instance: None
 INTRINSICS[super] = lambda tracer, cls, x: Super(tracer, _after=unwrapped(cls), _instance=x)
 INTRINSICS[functools.wraps] = lambda tracer, wrapped: Method(lambda wrapper: wrapper)
 INTRINSICS[bool] = lambda tracer, x=False: truth(x)
+INTRINSICS[print] = callouts.print_
+INTRINSICS[custom.debug_print] = functools.partial(callouts.debug_print, custom.debug_print)
 INTRINSICS[control_flow.cond] = higher_order.cond
 INTRINSICS[control_flow.while_loop] = higher_order.while_loop
 INTRINSICS[control_flow.fori_loop] = higher_order.fori_loop

@@ -15,6 +15,7 @@ from refcomp.ir import ops
 from refcomp.ir.cloning import Cloner
 from refcomp.ir.graph import Builder, Graph, Node, Value, all_nodes
 from refcomp.ir.layout import Layout
+from refcomp.ir.ops.calls import targets
 from refcomp.ir.terms import Term
 from refcomp.ir.types import Kind, Type, is_float
 from refcomp.ir.verifier import verify_block
@@ -176,10 +177,8 @@ def written_outside(
     recorder: Recorder, region: Region, inputs: Sequence[Value] = ()
 ) -> list[Value]:
     """The memory from before the region, or among these inputs of it, that it writes to."""
-    writes = (
-        node for node in all_nodes(region.nodes) if isinstance(node.op, ops.Write | ops.WriteAt)
-    )
-    roots = dict.fromkeys(recorder.root(node.operands[0]) for node in writes)
+    written = (x for node in all_nodes(region.nodes) for x in targets(node))
+    roots = dict.fromkeys(map(recorder.root, written))
     return [x for x in roots if x in inputs or not (x in region.defined or x in recorder.ended)]
 
 
@@ -209,7 +208,7 @@ def _with_hooks_run(tracer: Tracer, nodes: Sequence[Node]) -> list[Node]:
             builder.nodes.append(Node(ops.Copy(), (result,), node.results, node.location))
             for root in op.named:
                 tracer.recorder.note_write(root)
-        elif isinstance(op, ops.Control) and op.has_effect:
+        elif isinstance(op, ops.Control) and op.subgraphs and op.has_effect:
             graphs = [
                 replace(g, nodes=tuple(_with_hooks_run(tracer, g.nodes))) for g in op.subgraphs
             ]

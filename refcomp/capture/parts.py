@@ -86,7 +86,7 @@ def opened(tracer: Tracer, tree: Any) -> tuple[type, dict[Any, Any], Any] | None
     """The class, the children and the rest of an inner node of a tree."""
     cls = tracer.type_of(tree)
     if functions := trees.registered(cls):
-        children, static = tracer.call(_lifted(tracer, functions[0]), (tree,), {})
+        children, static = tracer.call(lifted(tracer, functions[0]), (tree,), {})
         return cls, dict(enumerate(children)), static
     if tree is None:
         return cls, {}, None
@@ -102,7 +102,7 @@ def opened(tracer: Tracer, tree: Any) -> tuple[type, dict[Any, Any], Any] | None
 
 def _closed(tracer: Tracer, cls: type, children: dict[Any, Any], static: Any) -> Any:
     if functions := trees.registered(cls):
-        return tracer.call(_lifted(tracer, functions[1]), (static, list(children.values())), {})
+        return tracer.call(lifted(tracer, functions[1]), (static, list(children.values())), {})
     return (
         None
         if cls is type(None)
@@ -110,7 +110,7 @@ def _closed(tracer: Tracer, cls: type, children: dict[Any, Any], static: Any) ->
     )
 
 
-def _lifted(tracer: Tracer, function: Any) -> Any:
+def lifted(tracer: Tracer, function: Any) -> Any:
     return tracer.outside.lift(function, tracer.outside.source("{}", function))
 
 

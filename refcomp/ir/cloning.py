@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
+from refcomp.errors import RefcompError
 from refcomp.ir import ops
 from refcomp.ir.graph import Builder, Graph, Node, Value, map_sizes
 from refcomp.shapes.affine import Affine, Atom, Size, substitute
@@ -17,6 +18,7 @@ class Cloner:
     values: dict[Value, Value] = field(default_factory=dict)
     sizes: dict[Atom, Size] = field(default_factory=dict)
     keeps_checks: bool = True  # not needed where the same has been computed before
+    keeps_effects: bool = True  # a print is not to be repeated
 
     def size(self, size: Size) -> Size:
         return substitute(size, self.sizes.get) if self.sizes else size
@@ -37,19 +39,32 @@ class Cloner:
 
     def node(self, node: Node) -> Node:
         op, operands = map_sizes(node.op, self.size), self.get(node.operands)
-        if isinstance(op, ops.Hook) and op.named:
-            named = self.get(op.named)
-            op = replace(op, graph=self._inner().graph(op.graph), named=named)
+        if isinstance(op, ops.Hook):  # whose effects have not happened yet
+            inner = replace(self._inner(), keeps_effects=True)
+            op = replace(op, graph=inner.graph(op.graph), named=self.get(op.named))
         elif op.subgraphs:
             op = op.with_subgraphs(*(self._inner().graph(each) for each in op.subgraphs))
         return Node(op, operands, self.define(node.results), node.location)
 
     def _inner(self) -> Cloner:
-        return Cloner(dict(self.values), dict(self.sizes), self.keeps_checks)
+        return Cloner(dict(self.values), dict(self.sizes), self.keeps_checks, self.keeps_effects)
 
     def nodes(self, nodes: Iterable[Node]) -> list[Node]:
-        dropped = () if self.keeps_checks else (ops.Check, ops.Raise)
-        return [self.node(node) for node in nodes if not isinstance(node.op, dropped)]
+        return [self.node(node) for node in nodes if self._keeps(node)]
+
+    def _keeps(self, node: Node) -> bool:
+        if isinstance(op := node.op, ops.Rethrow):
+            return self.keeps_effects or not op.is_of_an_effect
+        if isinstance(op, ops.Call) and op.callee.is_effectful and not self.keeps_effects:
+            if len(node.results) > 1:
+                raise RefcompError(
+                    f"The op {op.name} has an effect, and the gradient would run it a second time.",
+                    "Call it outside rc.checkpoint, and outside a loop whose length depends on "
+                    "the data.",
+                    node.location,
+                )
+            return False
+        return self.keeps_checks or not isinstance(op, ops.Check | ops.Raise)
 
     def graph(self, graph: Graph) -> Graph:
         inputs, nodes = self.define(graph.inputs), self.nodes(graph.nodes)

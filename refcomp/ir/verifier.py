@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from refcomp.ir.graph import Graph, Node, Value
-from refcomp.ir.ops import Commit, Control, Write, WriteAt
+from refcomp.ir.ops import Commit, Control
+from refcomp.ir.ops.calls import targets
 from refcomp.ir.ops.control import values_used
 from refcomp.shapes.affine import Variable, variables
 
@@ -45,7 +46,7 @@ def _problem(node: Node, defined: set[Value], graph: Graph, functional: bool) ->
         return "uses a value before its definition"
     if not defined.isdisjoint(node.results):
         return "defines a value again"
-    if functional and isinstance(node.op, Write | WriteAt):
+    if functional and targets(node):
         return "writes to memory after functionalization"
     if isinstance(node.op, Commit) and node.operands[0] not in graph.inputs:
         return "does not write to an input"

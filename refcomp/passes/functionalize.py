@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from refcomp.ir import ops
 from refcomp.ir.graph import Builder, Graph, Node, Value, all_nodes, subgraph
 from refcomp.ir.layout import Layout
+from refcomp.ir.ops.calls import targets
 from refcomp.ir.steps import Broadcast, Steps, Strided, extend
 from refcomp.ir.terms import Term
 from refcomp.shapes.affine import static
@@ -111,8 +112,7 @@ class _Program:
         own = {result for inner in nodes for result in inner.results}
         for loop in (inner.op for inner in nodes if isinstance(inner.op, ops.Loop)):
             own.update(loop.body.inputs[: 1 + loop.carries])
-        writes = (n for n in nodes if isinstance(n.op, ops.Write | ops.WriteAt))
-        bases = dict.fromkeys(self.place(write.operands[0])[0] for write in writes)
+        bases = dict.fromkeys(self.place(x)[0] for inner in nodes for x in targets(inner))
         return [base for base in bases if base not in own]
 
 
@@ -168,6 +168,8 @@ class _Memory:
                     pass
                 case ops.Write() | ops.WriteAt():
                     self.write(node)
+                case ops.Call():
+                    self.call(node, node.op)
                 case ops.Control():
                     self.control(node, node.op)
                 case ops.Check() if self.outer and self.uncommitted and not self.is_failing:
@@ -189,6 +191,28 @@ class _Memory:
             whole = Term(self.builder, operands[0]).view(Broadcast(base.shape))
             new = self.builder.add(ops.Copy(), whole.value)
         self.assign(base, new)
+
+    def call(self, node: Node, op: ops.Call) -> None:
+        """Each argument that shares a base with a written one becomes a view of that base."""
+        operands, results = list(map(self.read, node.operands)), node.results
+        orders = {
+            base: order if len(order or ()) == len(base.shape) else (0,)  # or of shared memory
+            for (base, _), order in zip(map(self.program.place, targets(node)), op.base_orders)
+        }
+        if orders:
+            bases, arguments, given = list(orders), [], operands
+            operands = list(map(self.current, bases))
+            for k, _, order, is_written in op.arguments:
+                base, steps = self.program.place(node.operands[k])
+                place = (bases.index(base), steps) if base in orders else (len(operands), ())
+                operands += [] if base in orders else [given[k]]
+                arguments.append((*place, order, is_written))
+            written = tuple(enumerate(order or None for order in orders.values()))
+            op = replace(op, arguments=tuple(arguments), written=written, base_orders=())
+        later = [Value(base.type) for base in orders]
+        self.builder.nodes.append(Node(op, tuple(operands), (*results, *later), node.location))
+        for base, result in zip(orders, later):
+            self.assign(base, result)
 
     def assign(self, base: Value, new: Value) -> None:
         new.name, self.latest[base] = base.name, new

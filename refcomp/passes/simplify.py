@@ -82,6 +82,8 @@ def _first_writes(graph: Graph) -> dict[Value, int]:
         elif isinstance(node.op, ops.Cond | ops.Loop):
             carries = node.operands[: getattr(node.op, "carries", None)]
             positions.update(dict.fromkeys(carries, position))
+        elif isinstance(node.op, ops.Call):
+            positions.update({operand: position for operand, _ in node.op.updates(node)})
     return positions
 
 

@@ -115,6 +115,7 @@ class Executor:
             read=functools.partial(_read, machine),
             result=kind or functools.partial(_download, machine),
             has_series=join is not None,
+            copies=(machine.copy_out, machine.copy_in),
         )
         self._execute = {True: self._code.bind(load(True), join)}
 

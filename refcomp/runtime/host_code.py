@@ -15,6 +15,7 @@ import numpy as np
 
 from refcomp.ir import ops
 from refcomp.ir.types import DType
+from refcomp.runtime.callouts import Copy, Server
 from refcomp.runtime.routines import Joiner, Routine, Task, operands, routine_steps
 from refcomp.schedule.loops import (
     Apply,
@@ -33,6 +34,7 @@ from refcomp.schedule.program import (
     Allocate,
     Assign,
     Branch,
+    Callout,
     Launch,
     Place,
     Product,
@@ -70,6 +72,7 @@ class HostCode:
 
     It calls `allocate(nbytes)` for a block, `read(address, dtype)` for a NumPy scalar, and `result`
     with a `DeviceArray`'s arguments for an output. With `has_series`, a `Series` is one call.
+    `copies` bring memory to the host and back, for the steps that call Python.
     """
 
     def __init__(
@@ -80,8 +83,9 @@ class HostCode:
         read: Callable[..., Any],
         result: Callable[..., Any],
         has_series: bool = False,
+        copies: tuple[Copy, ...] = (),
     ) -> None:
-        self._program, self._has_series = program, has_series
+        self._program, self._has_series, self._copies = program, has_series, copies
         self._series: list[Series] = []
         self._names: dict[Buffer | Atom | Expr, str] = {}
         self._globals: dict[str, Any] = {"allocate": allocate, "read": read, "result": result}
@@ -141,6 +145,8 @@ class HostCode:
             start[:1] = taking + _under("except IndexError:", start[:1])
             body.append(f"{spare}.append(scratch)")
         zeros = [f"{name} = 0" for name in self._state if name not in parameters]
+        if any(isinstance(step, Callout) for step in all_steps(program.steps)):
+            zeros.append("pending = []")
         shared = [f"nonlocal {', '.join(self._state)}"] * bool(self._state)
         for k, lines in enumerate(self._functions):
             start += _under(f"def nested{k}():", shared + lines)
@@ -197,6 +203,10 @@ class HostCode:
                 return [self._call(step)]
             case Series(body):
                 return self._series_call(step) if self._has_series else self._block(body, depth)
+            case Callout():
+                numbers: list[Any] = [*(place.buffer for place in step.places), *step.variables]
+                server = self._given(Server(step, *self._copies))
+                return [f"{server}([{', '.join(map(self._name, numbers))}], pending)"]
             case Stop():
                 detail = self._number(step.detail) if step.detail else "0"
                 details = ", ".join([detail, *map(self._scalar, step.more)])

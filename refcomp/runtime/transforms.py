@@ -12,6 +12,7 @@ from refcomp.capture.capture import call_first
 from refcomp.capture.intrinsics import INTRINSICS
 from refcomp.capture.objects import Transformation
 from refcomp.capture.pullbacks import Pullback
+from refcomp.custom import CustomOp
 from refcomp.emitter import Options
 from refcomp.errors import RefcompError
 from refcomp.runtime.compiled import BoundCompiled, Compiled, Stats
@@ -180,3 +181,10 @@ INTRINSICS.update(
         on_grad: lambda t, x, hook: t.transformed("on_grad", hook, ())(x),
     }
 )
+
+
+def check_op(op: CustomOp, /, *args: Any, **kwargs: Any) -> None:
+    """Raise unless the op's declarations and rules agree with its body, on copies of these."""
+    from refcomp.verify.custom import check
+
+    check(op, args, kwargs)

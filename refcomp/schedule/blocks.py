@@ -1,4 +1,4 @@
-"""Branches and loops: each subgraph is lowered once, as a block of the host program.
+"""Branches, loops and calls of Python. A subgraph is lowered once, as a block of the program.
 
 Every result has a home. A block computes wherever suits it, and ends with moves to the homes,
 nearly all of which `moves` then makes free.
@@ -19,7 +19,7 @@ from refcomp.schedule.loops import Buffer, Role
 from refcomp.schedule.lowering import Lowering, Shared, temporary
 from refcomp.schedule.merging import Move
 from refcomp.schedule.ownership import values_overwritten
-from refcomp.schedule.program import Allocate, Branch, Place, Repeat, all_steps
+from refcomp.schedule.program import Allocate, Branch, Callout, Place, Repeat, all_steps
 
 Places = tuple[Place, ...]
 
@@ -62,6 +62,8 @@ class BlockLowering(Lowering):
             self.places[value].buffer.is_local = False
         if isinstance(node.op, ops.Cond):
             self._branch(node, node.op)
+        elif isinstance(node.op, ops.Call):
+            self._call(node, node.op)
         else:
             assert isinstance(node.op, ops.Loop)
             self._loop(node, node.op)
@@ -81,6 +83,22 @@ class BlockLowering(Lowering):
         if source.buffer is not home.buffer:
             is_local = source.buffer in self.local
             self.work.append(Move(_resized(home, value), source, is_local, self.location))
+
+    def _call(self, node: Node, op: ops.Call) -> None:
+        def fresh(values: Sequence[Value]) -> Places:
+            return tuple(self.new_place(x, self.plan.layouts[x], "Python gives it") for x in values)
+
+        arguments = tuple(self.in_memory(x, "Python reads it") for x in node.operands)
+        outputs = op.outputs_among(node.results)
+        first = node.results[: op.first_output + (0 if op.limits else len(outputs))]
+        self.work.append(Callout(op, arguments, places := fresh(first), node.location))
+        self.places.update(zip(first, places))
+        self.places.update({later: self.places[x] for x, later in op.updates(node)})
+        if op.limits:
+            for size in first[1:]:
+                self.define(size, self.places[size])
+            self.work.append(Callout(None, (), places := fresh(outputs), node.location))
+            self.places.update(zip(outputs, places))
 
     def _branch(self, node: Node, op: ops.Cond) -> None:
         condition, *operands = (self.places[operand] for operand in node.operands)

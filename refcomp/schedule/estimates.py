@@ -109,6 +109,8 @@ def must_be_stored(graph: Graph) -> dict[Value, str]:
                 held, why = node.operands[:1], "it is indexed by an array"
             case ops.Check() | ops.Raise() | ops.Commit() | ops.Bind():
                 held, why = values_read(node), "the host program reads it"
+            case ops.Call():
+                held, why = node.operands, "Python is given it"
             case ops.Control():
                 held, why = node.operands, "a branch or a loop takes it"
             case ops.Hold():

@@ -257,6 +257,9 @@ def _layouts(graph: Graph) -> dict[Value, Layout]:
     for node in reversed(graph.nodes):
         if isinstance(node.op, ops.Update | ops.Scatter) and node.result in asked:
             asked[node.operands[0]] = asked[node.result]
+        elif isinstance(node.op, ops.Call):
+            for k, order in node.op.written:
+                asked[node.operands[k]] = Layout.dense(node.operands[k].shape, order)
         elif isinstance(node.op, ops.Loop):
             for first, last in zip(node.operands, node.results):
                 if last in asked and first.shape == last.shape:

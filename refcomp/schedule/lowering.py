@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -158,6 +159,8 @@ class Lowering:
                 home, latest = (self.places[operand] for operand in node.operands)
                 if latest.buffer is not home.buffer:
                     self._copy(home, latest)
+            case ops.Rethrow():
+                self.work.append(Stop(node.op, node.location, self.places[node.operands[0]].buffer))
             case ops.Check():
                 holds, detail, *more = (self.places[operand].buffer for operand in node.operands)
                 self.work.append(Stop(node.op, node.location, holds, detail, tuple(more)))
@@ -427,20 +430,25 @@ class Lowering:
     def _product(self, node: Node) -> None:
         shape = node.result.shape
         result = self.places[node.result] = self.new_place(node.result, Layout.dense(shape))
-        places = []
+        places, why = [], "a matrix product needs it in this layout"
         for operand in node.operands:
-            base, steps = self._views.get(operand, (operand, ()))
-            place = self.places[base]
-            layout = view_layout(place.layout, steps)
-            if layout is None or not self.target.is_product_operand(layout):
-                layout = Layout.dense(operand.shape)
-                place = self.new_place(operand, layout, "a matrix product needs it in this layout")
-                axes, index = whole(layout.shape, layout.order)
-                self.work.append(self._store(place, index, self._read(operand, index), axes))
-            places.append(
-                Place(place.buffer, Broadcast(shape[:-2] + operand.shape[-2:]).layout(layout))
-            )
+            place = self.in_memory(operand, why, self.target.is_product_operand)
+            layout = Broadcast(shape[:-2] + operand.shape[-2:]).layout(place.layout)
+            places.append(Place(place.buffer, layout))
         self.work.append(Product(places[0], places[1], result, node.location))
+
+    def in_memory(
+        self, value: Value, why: str, fits: Callable[[Layout], bool] = lambda layout: True
+    ) -> Place:
+        """Where a stored value or a view of one lies. It is copied if no layout of it fits."""
+        base, steps = self._views.get(value, (value, ()))
+        if (place := self.places.get(base)) and place.buffer.role is not Role.SCALAR:
+            if (layout := view_layout(place.layout, steps)) is not None and fits(layout):
+                return Place(place.buffer, layout)
+        place = self.new_place(value, Layout.dense(value.shape), why)
+        axes, index = whole(value.shape, place.layout.order)
+        self.work.append(self._store(place, index, self._read(value, index), axes))
+        return place
 
 
 def _as_index(position: Expr, extent: Size) -> Size:

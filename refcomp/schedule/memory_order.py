@@ -54,6 +54,9 @@ class MemoryOrder(dict[Value, Footing]):
         self[result] = Footing(Layout.dense(result.shape, order), footprint)
 
     def _result_orders(self, node: Node, op: ops.Control) -> list[tuple[int, ...]]:
+        if isinstance(op, ops.Call):
+            updated = {later: self[x].layout.order for x, later in op.updates(node)}
+            return [updated.get(x, tuple(range(len(x.shape)))) for x in node.results]
         if isinstance(op, ops.Loop):
             return [self[operand].layout.order for operand in node.operands[: op.carries]]
         sides = []

@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from refcomp.schedule.loops import Buffer, Role
-from refcomp.schedule.program import Repeat, Step, Swap, all_steps, buffers_of
+from refcomp.schedule.program import Callout, Repeat, Step, Stop, Swap, all_steps, buffers_of
 from refcomp.shapes.affine import Size, maximum
 from refcomp.shapes.guesses import typical
 
@@ -110,6 +110,11 @@ def _lifetimes(steps: Sequence[Step]) -> dict[Buffer, tuple[int, int]]:
         for buffer in buffers_of(step):
             last = position if buffer.role is Role.TEMPORARY else len(flat)
             spans[buffer] = (spans.get(buffer, (position,))[0], last)
+    for start, step in enumerate(flat):
+        if isinstance(step, Callout):  # its exception may hold the arguments, until it is raised
+            end = next(k for k in range(start, len(flat)) if isinstance(flat[k], Stop))
+            for buffer in (place.buffer for place in step.arguments):
+                spans[buffer] = (spans[buffer][0], max(spans[buffer][1], end))
     for start, step in enumerate(flat):
         if isinstance(step, Repeat):  # the next turn needs again what came from outside
             end = start + sum(1 for _ in all_steps(step.body))

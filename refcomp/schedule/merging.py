@@ -24,7 +24,15 @@ from refcomp.schedule.loops import (
     needed_by,
 )
 from refcomp.schedule.nests import parallel_axes
-from refcomp.schedule.program import Allocate, Assign, Place, Product, all_steps, buffers_of
+from refcomp.schedule.program import (
+    Allocate,
+    Assign,
+    Callout,
+    Place,
+    Product,
+    all_steps,
+    buffers_of,
+)
 from refcomp.schedule.target import Target
 from refcomp.shapes.affine import Symbol
 
@@ -101,6 +109,8 @@ def writes_of(work: Work) -> set[Buffer]:
             return {store.buffer for store in work.stores}
         case Product():
             return {work.c.buffer, *writes_of(work.epilogue)}
+        case Callout():
+            return {place.buffer for place in work.written}
         case Move(target=place):
             return {place.buffer}
         case Assign(buffer) | Allocate(buffer):

@@ -17,8 +17,8 @@ def give_ownership(graph: Graph) -> Graph:
     """Afterwards:
 
     - What a node overwrites is not read after it, so the result can take over its memory: the base
-      of an update, a loop's carries, and what is donated to a branch. That is an input only if it
-      leads to that input's commit.
+      of an update, a loop's carries, what an op writes to, and what is donated to a branch. That is
+      an input only if it leads to that input's commit.
     - Each output, and each scalar that the host program reads, has memory of its own.
     - What a gather, a product or a subgraph reads can be held in memory.
 
@@ -105,8 +105,13 @@ class _Owner:
         match op:
             case ops.Update() | ops.Scatter():
                 operands[0] = self.overwritable(node, operands[0], node.result)
+            case ops.Rethrow():  # what it reads is in memory, and is read only by the host
+                pass
             case ops.Check() | ops.Raise() | ops.Bind():
                 operands = list(map(self.copy, operands))
+            case ops.Call():
+                for (k, _), pair in zip(op.written, op.updates(node)):
+                    operands[k] = self.overwritable(node, *pair)
             case ops.Gather() if self.is_by_value(operands[0]):
                 operands[0] = self.copy(operands[0])
             case ops.Matmul():
@@ -141,6 +146,8 @@ def values_overwritten(node: Node) -> Sequence[Value]:
     match node.op:
         case ops.Update() | ops.Scatter() | ops.Commit():
             return node.operands[:1]
+        case ops.Call():
+            return [operand for operand, _ in node.op.updates(node)]
         case ops.Loop():
             return node.operands[: node.op.carries]
         case ops.Cond():
@@ -153,6 +160,8 @@ def _earlier_versions(node: Node) -> dict[Value, list[Value]]:
     match node.op:
         case ops.Update() | ops.Scatter() | ops.Loop():
             return {result: [operand] for result, operand in zip(node.results, node.operands)}
+        case ops.Call():
+            return {later: [operand] for operand, later in node.op.updates(node)}
         case ops.Cond():
             pairs = zip(node.results, _passed_through(node.op))
             return {result: [node.operands[1 + k] for k in found] for result, found in pairs}

@@ -30,6 +30,7 @@ from refcomp.schedule.program import (
     Allocate,
     Assign,
     Branch,
+    Callout,
     Launch,
     Place,
     Product,
@@ -163,6 +164,9 @@ def _step_text(step: Step, names: _Names) -> str:
         case Product(a, b, c):
             later = f", then {_step_text(step.epilogue, names)}" if step.epilogue else ""
             return f"{names[c.buffer]} = ({matrix(a)}) @ ({matrix(b)}){later}"
+        case Callout(op, arguments, results):
+            given = op.spell(*map(matrix, arguments)) if op else "the rest of that call"
+            return f"{', '.join(names[place.buffer] for place in results)} = {given}"
         case Assign(register, value):
             earlier = names.sequence(value.inputs)
             return f"{earlier}; " * bool(earlier) + f"{names[register]} = {names.value(value)}"

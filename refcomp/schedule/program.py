@@ -12,11 +12,12 @@ from typing import Any, TypeAlias
 
 from refcomp.errors import Location
 from refcomp.ir import ops
+from refcomp.ir.graph import sizes_in
 from refcomp.ir.layout import Layout
 from refcomp.ir.ops.effects import noted
 from refcomp.ir.types import Array
 from refcomp.schedule.loops import Argument, Buffer, Expr, Kernel, Load, walk
-from refcomp.shapes.affine import Affine, Atom, Size, substitute
+from refcomp.shapes.affine import Affine, Atom, Size, Variable, substitute, variables
 from refcomp.shapes.guesses import typical
 
 
@@ -75,6 +76,36 @@ class Stop:
 
     def exception(self, detail: int, *more: Any) -> BaseException:
         return noted(self.cause.exception(detail, *more), self.location)
+
+
+@dataclass(frozen=True)
+class Callout:
+    """Run `op` in Python, and store its first results. Without an op, store the next ones.
+
+    So outputs can be allocated in between, once their sizes are known. No place is a register.
+    """
+
+    op: ops.Call | None
+    arguments: tuple[Place, ...]
+    results: tuple[Place, ...]
+    location: Location
+
+    @property
+    def places(self) -> tuple[Place, ...]:
+        return self.arguments + self.results
+
+    @property
+    def written(self) -> list[Place]:
+        return [
+            *(self.arguments[k] for k, _ in (self.op.written if self.op else ())),
+            *self.results,
+        ]
+
+    @property
+    def variables(self) -> list[Variable]:
+        own = tuple(vars(self.op).values()) if self.op else ()
+        sizes = sizes_in((own, *(place.layout for place in self.places)))
+        return sorted(variables(*sizes), key=lambda variable: variable.serial)
 
 
 @dataclass(frozen=True)
@@ -147,7 +178,9 @@ class Series:
     location: Location
 
 
-Step: TypeAlias = Launch | Product | Stop | Assign | Allocate | Swap | Branch | Repeat | Series
+Step: TypeAlias = (
+    Launch | Product | Callout | Stop | Assign | Allocate | Swap | Branch | Repeat | Series
+)
 Steps: TypeAlias = tuple[Any, ...]  # of `Step`, once the schedule is done
 
 
@@ -225,6 +258,8 @@ def buffers_of(step: Step) -> list[Buffer]:
         case Product():
             later = buffers_of(step.epilogue) if isinstance(step.epilogue, Launch) else []
             return [step.a.buffer, step.b.buffer, step.c.buffer, *later]
+        case Callout():
+            return [place.buffer for place in step.places]
         case Assign():
             read = (x.buffer for x in walk([step.value]) if isinstance(x, Load | Argument))
             return [step.register, *read]

@@ -15,7 +15,15 @@ from refcomp.ir.types import is_half
 from refcomp.schedule.loops import Buffer, Expr, Fold, Load, Role, Store, needed_by, walk
 from refcomp.schedule.lowering import Shared
 from refcomp.schedule.merging import Move
-from refcomp.schedule.program import Assign, Place, Product, all_steps, buffers_of, map_blocks
+from refcomp.schedule.program import (
+    Assign,
+    Callout,
+    Place,
+    Product,
+    all_steps,
+    buffers_of,
+    map_blocks,
+)
 
 
 def with_registers(work: Sequence[Any], shared: Shared) -> list[Any]:
@@ -64,7 +72,7 @@ def _promotable(items: list[Any], host_loads: bool) -> set[Buffer]:
                 reads[target.buffer].add(source.buffer)
                 if target.layout.shape:
                     in_memory.update([target.buffer, source.buffer])
-            case Product():
+            case Product() | Callout():
                 in_memory.update(buffers_of(item))
         in_memory.update(x.buffer for x in exprs if isinstance(x, Load) and x.index != 0)
     found = {b for b in reads if b.role is Role.TEMPORARY and b.size == 1 and b not in in_memory}

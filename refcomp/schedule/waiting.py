@@ -21,13 +21,14 @@ from refcomp.schedule.program import (
     Allocate,
     Assign,
     Branch,
+    Callout,
     Product,
     Repeat,
     Stop,
     Swap,
     all_steps,
 )
-from refcomp.shapes.affine import Size, Variable, bounds, variables
+from refcomp.shapes.affine import Affine, Size, Variable, bounds, variables
 
 # Exchanging the contents of two such buffers takes an H100 about as long as a wait does.
 _MOST_EXCHANGED_BYTES = 2**23
@@ -35,8 +36,8 @@ _MOST_EXCHANGED_BYTES = 2**23
 
 def waits(step: Work) -> bool:
     """Whether the step itself, its blocks aside, reads the device's memory."""
-    if isinstance(step, Assign):
-        return isinstance(step.value, Load)
+    if isinstance(step, Assign | Callout):
+        return isinstance(step, Callout) or isinstance(step.value, Load)
     return any(buffer.role is not Role.SCALAR for buffer in _tested(step))
 
 
@@ -71,6 +72,8 @@ def why_on_host(control: Branch | Repeat, gives_registers: bool) -> str:
     """Nothing, if the device can run it."""
     steps = list(all_steps([control]))
     own = {register.variable for register in filter(None, map(assigned, steps))}
+    if any(isinstance(step, Callout) for step in steps):
+        return "it calls Python"
     if isinstance(control, Branch) and (gives_registers or any(isinstance(x, Stop) for x in steps)):
         return "the host needs its outcome"
     if any(isinstance(step, Allocate) or own & variables(*host_sizes(step)) for step in steps):
@@ -114,6 +117,8 @@ def host_sizes(step: Work) -> list[Size]:
     if isinstance(step, Product):
         for place in (step.a, step.b, step.c):
             sizes += [*place.layout.shape, *place.layout.strides, place.layout.offset]
+    if isinstance(step, Callout):
+        sizes += map(Affine.of, step.variables)
     if isinstance(step, Allocate | Swap):
         sizes.append(step.size if isinstance(step, Allocate) else step.a.size)
     return sizes

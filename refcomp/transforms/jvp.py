@@ -10,12 +10,14 @@ from dataclasses import replace
 import numpy as np
 
 from refcomp.ir import ops
+from refcomp.ir.cloning import Cloner
 from refcomp.ir.graph import Builder, Graph, Node, Value
 from refcomp.ir.terms import Term
 from refcomp.ir.types import Type, is_float, widened
 from refcomp.transforms import derivatives
 from refcomp.transforms.activity import Flows
 from refcomp.transforms.building import filled
+from refcomp.transforms.vjp import joint_graph
 
 
 def jvp(
@@ -42,6 +44,7 @@ class _Forward:
     def __init__(self, graph: Graph, flows: Flows) -> None:
         self.builder, self.flows = Builder(graph.location), flows
         self.tangents: dict[Value, Value] = {}
+        self.calls: dict[Value, Node] = {}  # that vary, by whether they went well
 
     def tangent(self, value: Value) -> Term:
         if value in self.tangents:
@@ -54,12 +57,33 @@ class _Forward:
             [k for k in sorted(each) if node.operands[k] in self.tangents]
             for each in self.flows.sources(node)
         ]
+        if isinstance(node.op, ops.Call | ops.Rethrow):
+            self.builder.nodes.append(node)
+            if any(sources):
+                self.calls[node.results[0]] = node
+            elif not node.results and node.operands[0] in self.calls:
+                self.call(self.calls[node.operands[0]])
+            return
         if isinstance(node.op, ops.Control) and any(sources):
             self.control(node, node.op, [k for k, each in enumerate(sources) if each])
             return
         self.builder.nodes.append(node)
         if any(sources) and (tangent := self.rule(node, sources[0])) is not None:
             self.tangents[node.result] = tangent.broadcast_to(node.result.shape).value
+
+    def call(self, node: Node) -> None:
+        """The gradient is linear in the cotangent, so the gradient of the rule is the tangent."""
+        assert isinstance(node.op, ops.Call)
+        outputs = node.op.outputs_among(node.results)
+        floats = [x for x in outputs if is_float(x.dtype)]
+        given = [*node.operands, *outputs]
+        given += [filled(self.builder, 0, x.dtype, x.shape).value for x in floats]
+        rule = node.op.callee.pullback(node, [x.type for x in given])
+        varied = [k for k, operand in enumerate(node.operands) if operand in self.tangents]
+        joint = joint_graph(rule, range(len(given) - len(floats), len(given)), varied)
+        given += [self.tangents[node.operands[k]] for k in varied]
+        found = Cloner(keeps_effects=False).inline(self.builder, joint, given)
+        self.tangents.update(zip(floats, found[len(rule.outputs) :]))
 
     def rule(self, node: Node, varied: list[int]) -> Term | None:
         def primal(k: int) -> Term:

@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 
 from refcomp.ir import ops
 from refcomp.ir.graph import Graph, Node, Value, all_nodes
+from refcomp.ir.ops.calls import calls_in, effects_in
 from refcomp.names import Namer
 from refcomp.passes.dead_code import remove_dead_nodes
 from refcomp.passes.simplify import base_values
@@ -34,9 +35,10 @@ class Partition:
     report: str
 
 
-def partition(joint: Graph, inputs: int, outputs: int, budget: Budget) -> Partition:
-    """The joint graph's first `inputs` and `outputs` are those of the forward pass."""
-    planner = _Planner(joint, inputs, outputs)
+def partition(joint: Graph, primal: Graph, budget: Budget) -> Partition:
+    """The joint graph's first inputs, outputs and effects are those of `primal`."""
+    inputs, outputs = len(primal.inputs), len(primal.outputs)
+    planner = _Planner(joint, inputs, outputs, len(effects_in(primal.nodes)))
     reasons = planner.fastest()
     fastest = [x for x in reasons if x in planner.producers]
     total = sum(map(nbytes, fastest))
@@ -100,8 +102,8 @@ def _cost(node: Node) -> float:
 
 
 class _Planner:
-    def __init__(self, joint: Graph, inputs: int, outputs: int) -> None:
-        early, late = _split(joint, inputs, outputs)
+    def __init__(self, joint: Graph, inputs: int, outputs: int, effects: int) -> None:
+        early, late = _split(joint, inputs, outputs, effects)
         self.forward = replace(
             joint, inputs=joint.inputs[:inputs], nodes=early, outputs=joint.outputs[:outputs]
         )
@@ -120,6 +122,7 @@ class _Planner:
         )
         self.long_lived = _read_across_products(remove_dead_nodes(self.forward))
         self.hooked = self._hooked_region_outputs()
+        self.called = {x for node in early if calls_in([node]) for x in node.results}
 
     def _hooked_region_outputs(self) -> set[Value]:
         """Computing one again would run its region, which may need what the hook is to bring."""
@@ -144,6 +147,8 @@ class _Planner:
             return "it is a size"
         if value in self.hooked:
             return "it is a checkpoint's output with a hook"
+        if value in self.called:
+            return "it comes from a call of Python, which is not repeated"
         if isinstance(node.op, ops.View) or not node.operands:
             return None
         if reason := why_never_fused(node):
@@ -192,10 +197,10 @@ class _Planner:
         self, reasons: dict[Value, str], fastest: list[Value], room: int, budget: Budget
     ) -> None:
         """Drop from `reasons` what the solver does not choose."""
-        namer, forced = (
-            Namer(),
-            self.hooked & {x for node in self.behind(self.needed, ()) for x in node.results},
-        )
+        namer, forced = Namer(), self.called.intersection(self.needed)
+        behind = self.behind((x for x in self.needed if x not in forced), self.called)
+        forced |= self.called & {x for node in behind for x in node.operands}
+        forced |= self.hooked & {x for node in behind for x in node.results}
         candidates = {
             Candidate(
                 namer.fresh(x.name or self.producers[x].op.name),
@@ -257,7 +262,9 @@ def _read_across_products(graph: Graph) -> set[Value]:
     return found
 
 
-def _split(joint: Graph, inputs: int, outputs: int) -> tuple[tuple[Node, ...], tuple[Node, ...]]:
+def _split(
+    joint: Graph, inputs: int, outputs: int, effects: int
+) -> tuple[tuple[Node, ...], tuple[Node, ...]]:
     """The nodes that the forward pass could run, and those that must wait for the backward pass."""
     primal = replace(joint, outputs=joint.outputs[:outputs])
     own = {x for node in remove_dead_nodes(primal).nodes for x in node.results}
@@ -265,7 +272,13 @@ def _split(joint: Graph, inputs: int, outputs: int) -> tuple[tuple[Node, ...], t
     early, late = [], []
     for node in joint.nodes:
         is_repeat = isinstance(node.op, ops.Again) and node.result not in own
-        if is_repeat or not waiting.isdisjoint([*node.operands, *node.variables]):
+        effects -= (count := len(effects_in([node])))
+        is_backward_effect = count and effects < 0
+        if (
+            is_repeat
+            or is_backward_effect
+            or not waiting.isdisjoint([*node.operands, *node.variables])
+        ):
             waiting.update(node.results, (x.variable for x in node.results if x.variable))
             late.append(node)
         else:

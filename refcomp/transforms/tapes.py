@@ -162,7 +162,7 @@ class Top:
 
         if counters:
             counting = Writer(builder, zeros(), is_counting=True)
-            builder.nodes.append(Cloner().node(self._with_blocks(node, counting)))
+            builder.nodes += Cloner(keeps_effects=False).nodes([self._with_blocks(node, counting)])
             for counter in counters:
                 bound(builder, counting.read(counter), counter.total)
             writer.counters |= zeros()

@@ -15,7 +15,7 @@ from refcomp.ir.graph import Builder, Graph, Node, Value, map_sizes, subgraph
 from refcomp.ir.ops.elementwise import broadcast
 from refcomp.ir.steps import Broadcast, Slice, Steps, Transpose
 from refcomp.ir.terms import Term, retyped
-from refcomp.ir.types import INT64, Type
+from refcomp.ir.types import INT64, Type, is_float
 from refcomp.passes.functionalize import functionalize_block
 from refcomp.shapes.affine import Affine, Shape, product
 from refcomp.transforms import derivatives
@@ -69,6 +69,8 @@ class Sweep:
                 _Blocks(self, node).reverse()
             elif isinstance(node.op, ops.Checkpoint):
                 self.checkpoint(node, node.op.body)
+            elif isinstance(node.op, ops.Call):
+                self.call(node, node.op)
             elif node.results and node.result in self.gradients:
                 self.rule(node, Term(self.builder, self.gradients.pop(node.result)))
             self.primals.undo(node)
@@ -182,6 +184,16 @@ class Sweep:
             return g.emit(ops.RunHook(cloner.graph(op.graph), op.named), g, *others)
         return Term(self.builder, cloner.inline(self.builder, op.graph, operands)[0])
 
+    def call(self, node: Node, op: ops.Call) -> None:
+        if not any(result in self.gradients for result in node.results):
+            return
+        outputs = op.outputs_among(node.results)
+        given = [self.primals.value(x) for x in (*node.operands, *outputs)]
+        given += [self.so_far(x).value for x in outputs if is_float(x.dtype)]
+        rule = op.callee.pullback(node, [x.type for x in given])
+        for operand, g in zip(node.operands, Cloner().inline(self.builder, rule, given)):
+            self.add(operand, Term(self.builder, g))
+
     def checkpoint(self, node: Node, body: Graph) -> None:
         cotangents = [
             (k, self.gradients.pop(x)) for k, x in enumerate(node.results) if x in self.gradients
@@ -193,7 +205,8 @@ class Sweep:
         }
         again = [self.builder.add(ops.Again(), self.primals.value(x)) for x in node.operands]
         inner = Builder(node.location)
-        outputs = Cloner(sizes=dict(sizes), keeps_checks=False).inline(inner, body, again)  # type: ignore[arg-type]
+        cloner = Cloner(sizes=dict(sizes), keeps_checks=False, keeps_effects=False)  # type: ignore[arg-type]
+        outputs = cloner.inline(inner, body, again)
         graph = subgraph(body.name, again, inner.nodes, list(outputs), node.location)
         wanted = [copy for copy, x in zip(again, node.operands) if x in self.varied]
         found = pull_back(self.builder, graph, wanted, [(outputs[k], g) for k, g in cotangents])

@@ -1,7 +1,7 @@
 """Batching: a value that differs between the examples gets a new first axis.
 
 Where the examples go different ways, both ways are computed under a mask. What cannot be batched,
-because the examples' sizes differ, becomes a loop over the examples.
+because the examples' sizes differ or an op has no rule, becomes a loop over the examples.
 """
 
 from __future__ import annotations

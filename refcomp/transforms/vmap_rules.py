@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from refcomp.ir import ops
+from refcomp.ir.cloning import Cloner
 from refcomp.ir.graph import Builder, Graph, Node, Value, sizes_in
 from refcomp.ir.steps import Broadcast, Reshape, Slice, Step, Steps, Transpose
 from refcomp.ir.terms import Term
@@ -32,7 +33,7 @@ from refcomp.transforms.tapes import is_undoable
 
 
 class Ragged(Exception):
-    """A size differs between the examples."""
+    """The examples must be run one by one, most often because a size differs between them."""
 
 
 def stacked(value: Value, length: Size) -> Value:
@@ -131,7 +132,14 @@ class Batch:
 
     def add(self, node: Node) -> None:
         is_hooked = isinstance(node.op, ops.Hook) and not self.batched.isdisjoint(node.operands)
-        if is_hooked or isinstance(node.op, ops.Control):
+        if isinstance(node.op, ops.Call):
+            if node.op.has_effect or self.differs(*map(Affine.of, node.variables)):
+                raise Ragged
+            if not self.batched.isdisjoint(node.operands):
+                return self.call(node, node.op)
+        elif isinstance(node.op, ops.Rethrow) and node.operands[0] not in self.new:
+            return None  # a rule has taken the place of its call
+        elif is_hooked or isinstance(node.op, ops.Control):
             return self.with_subgraphs(node)
         self.require_even(*(size for result in node.results for size in result.shape))
         is_even = self.integers.keys().isdisjoint(node.variables)
@@ -145,6 +153,14 @@ class Batch:
         else:
             result = self.rule(node).broadcast_to((self.length, *node.result.shape)).value
             self.receive(node.results, [result], [True])
+
+    def call(self, node: Node, op: ops.Call) -> None:
+        """An example that is masked out must not reach the op, which may raise for it."""
+        flags = [operand in self.batched for operand in node.operands]
+        if self.mask or not (rule := op.callee.batched(node, self.length, flags)):
+            raise Ragged
+        outputs = Cloner().inline(self.builder, rule, [self.new[x] for x in node.operands])
+        self.receive(node.results[1:], outputs, [True] * len(outputs))
 
     def shield(self, node: Node) -> Node:
         """An example that is masked out may compute NaN, and that must not reach a gradient.

@@ -12,6 +12,7 @@ import numpy as np
 
 from refcomp.capture.capture import Capture
 from refcomp.errors import RefcompError, VerificationError
+from refcomp.ir.ops.calls import effects_in
 from refcomp.runtime import compiled
 from refcomp.runtime.compiled import Compiled
 from refcomp.runtime.entry import Entry
@@ -62,6 +63,11 @@ class Verified(Compiled[..., Any]):
 
     def _capture(self, args: Any, kwargs: Any) -> Capture:
         self._traced = super()._capture(args, kwargs)
+        if effects := effects_in(self._traced.graph.nodes):
+            raise RefcompError(
+                f"verify runs the function several times, which would repeat {effects[0].name}.",
+                "Take that call out while you verify.",
+            )
         return self._traced
 
     def _script(self, args: Any, kwargs: Any) -> Script | None:

@@ -338,9 +338,9 @@ def draw(x):
     x += np.random.default_rng(0).random(6)  # here
 
 
-def show(x):
+def ask(x):
     x += 1
-    print(x)  # here
+    input(x)  # here
 
 
 def sort(x):
@@ -398,7 +398,7 @@ def spin(x):
         grow_an_outside_list,
         set_an_attribute,
         draw,
-        show,
+        ask,
         sort,
         unknown_argument,
         go_complex,

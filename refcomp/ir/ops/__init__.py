@@ -1,5 +1,6 @@
 """The primitives, one file for each family. Each has its type rule and its oracle side by side."""
 
+from refcomp.ir.ops.calls import Call, Rethrow
 from refcomp.ir.ops.control import Bind, Cond, Control, Loop
 from refcomp.ir.ops.creation import Constant, Empty, Iota, SizeOf
 from refcomp.ir.ops.effects import Check, Commit, Raise, Write, WriteAt
@@ -26,6 +27,7 @@ __all__ = [
     "SizeOf",
     "ArgReduce",
     "Bitcast",
+    "Call",
     "Cast",
     "Check",
     "Commit",
@@ -41,6 +43,7 @@ __all__ = [
     "Pointwise",
     "Raise",
     "Reduce",
+    "Rethrow",
     "Scatter",
     "Select",
     "SquaredDeviations",

@@ -31,7 +31,7 @@ class Bind(Op):
 
 
 class Control(Op):
-    """An op that runs subgraphs, and has any number of results."""
+    """An op that runs subgraphs or Python, and has any number of results."""
 
     @property
     def has_effect(self) -> bool:
