@@ -35,3 +35,9 @@ def test_the_examples_of_sizes_and_control_flow(run_python):
 def test_the_examples_of_gradients(run_python):
     pytest.importorskip("cffi")
     assert "bytes are saved" in run_python("".join(examples("docs/gradients.md")))
+
+
+def test_the_examples_of_custom_ops_and_effects(run_python):
+    pytest.importorskip("cffi")
+    printed = run_python("".join(examples("docs/extending.md")))
+    assert printed.startswith("[0. 1. 0.]\n[[4 2]\n [2 4]]\nlargest 1.50\nlargest 0.75\nresult [")
