@@ -11,8 +11,9 @@ import numpy as np
 
 from conformance.dtypes import Array
 from refcomp.control_flow import associative_scan, check, cond, fori_loop, scan, while_loop
+from refcomp.custom import debug_print
 
-__all__ = ["associative_scan", "check", "cond", "fori_loop", "scan", "while_loop"]
+__all__ = ["associative_scan", "check", "cond", "debug_print", "fori_loop", "scan", "while_loop"]
 
 Function = Callable[..., Any]
 

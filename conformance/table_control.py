@@ -125,6 +125,15 @@ PYTHON = (
         return x + y
         """,
     ),
+    program(
+        "rc.debug_print that raises between two writes",
+        """
+        x += y
+        rc.debug_print("{0[1000000000]}", x)
+        x += y
+        return x
+        """,
+    ),
 )
 
 HIGHER_ORDER = (

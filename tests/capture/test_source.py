@@ -64,7 +64,7 @@ def test_a_function_without_source_is_guarded():
         "np.pi = 3",
         "x += np.random.rand()",
         "x += 1 if x[0] > 0 else 2",
-        "print(x)",
+        "input(x)",
         "x += x.dtype.type is np.float64",
     ],
 )
