@@ -35,11 +35,13 @@ class Text(tuple[Any, ...]):
     """An f-string that is yet to be formatted: `(value, conversion, format)` for each part."""
 
     def __str__(self) -> str:
-        return "".join(format(ascii(x) if how == "a" else _text(x, how), s) for x, how, s in self)
+        return "".join(format(converted(x, conversion), spec) for x, conversion, spec in self)
 
 
-def _text(x: Any, conversion: str) -> Any:
-    return repr(x) if conversion == "r" else str(x) if conversion == "s" else x
+def converted(x: Any, conversion: int) -> Any:
+    """After the `!r`, `!s` or `!a` of an f-string, as `ast` numbers them. -1 is for none."""
+    convert = {ord("r"): repr, ord("s"): str, ord("a"): ascii}.get(conversion)
+    return convert(x) if convert else x
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from refcomp import control_flow
 from refcomp.capture.branches import branch
-from refcomp.capture.callouts import Text, mapped, snapshot
+from refcomp.capture.callouts import Text, converted, mapped, snapshot
 from refcomp.capture.objects import MISSING, Function, Handle, Super, unwrapped
 from refcomp.capture.scopes import Scope
 from refcomp.capture.syntax import FunctionNode
@@ -139,11 +139,8 @@ class Expressions:
             case ast.JoinedStr(parts):
                 return "".join(map(self.evaluate, parts))
             case ast.FormattedValue(item, conversion, spec):
-                convert = {ord("r"): repr, ord("s"): str, ord("a"): ascii}.get(conversion)
-                value = self.evaluate(item)
-                return format(
-                    convert(value) if convert else value, self.evaluate(spec) if spec else ""
-                )
+                value = converted(self.evaluate(item), conversion)
+                return format(value, self.evaluate(spec) if spec else "")
         self.at(node)
         raise unsupported_syntax(node)
 
@@ -256,11 +253,10 @@ class Expressions:
         parts = []
         for part in node.values:
             if not isinstance(part, ast.FormattedValue):
-                parts.append((self.evaluate(part), "", ""))
+                parts.append((self.evaluate(part), -1, ""))
                 continue
             value, spec = mapped(snapshot, self.evaluate(part.value)), part.format_spec
-            conversion = chr(max(part.conversion, 0))
-            parts.append((value, conversion, self.evaluate(spec) if spec else ""))
+            parts.append((value, part.conversion, self.evaluate(spec) if spec else ""))
         return [Text(parts)]
 
     def call_with_arguments(self, node: ast.Call, function: Any) -> Any:
