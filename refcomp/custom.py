@@ -50,15 +50,17 @@ class Definition:
 
     name: str
     body: Function
-    signature: inspect.Signature
+    signature: inspect.Signature | None  # None for those that refcomp makes
     mutates: frozenset[str]
     is_effectful: bool
     shape: Function | None = None
     vjp: Function | None = None
     vmap: Function | None = None
+    is_inline: bool = False
 
     def bound(self, args: Any, kwargs: Any) -> tuple[tuple[Any, ...], list[bool]]:
         """The arguments by position, with the defaults, and whether each may be written to."""
+        assert self.signature
         given = self.signature.bind(*args, **kwargs)
         given.apply_defaults()
         flags = []
@@ -68,10 +70,16 @@ class Definition:
         return given.args, flags
 
 
+def effect(name: str, body: Function) -> Definition:
+    return Definition(name, body, None, frozenset(), True)
+
+
 class CustomOp:
     """A function that compiled code calls back, on real arrays. `rc.custom_op` makes one."""
 
-    def __init__(self, body: Function, mutates: Iterable[str], effectful: bool) -> None:
+    def __init__(
+        self, body: Function, mutates: Iterable[str], effectful: bool, inline: bool = False
+    ) -> None:
         functools.update_wrapper(self, body, updated=())
         name = getattr(body, "__name__", type(body).__name__)
         signature, written = inspect.signature(body), frozenset(mutates)
@@ -85,7 +93,14 @@ class CustomOp:
                 f"The op {name} has no parameter {min(map(repr, unknown))}, which `mutates` names.",
                 "Give a tuple of parameter names.",
             )
-        self.definition = Definition(name, body, signature, written, bool(effectful))
+        if inline and (written or effectful):
+            raise RefcompError(
+                f"The op {name} is inline, so refcomp sees its writes and its effects.",
+                "Leave out `mutates` and `effectful`.",
+            )
+        self.definition = Definition(
+            name, body, signature, written, bool(effectful), is_inline=bool(inline)
+        )
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self.definition.body(*args, **kwargs)
@@ -111,17 +126,23 @@ class CustomOp:
 
 
 def custom_op(
-    body: Function | None = None, /, *, mutates: Iterable[str] = (), effectful: bool = False
+    body: Function | None = None,
+    /,
+    *,
+    mutates: Iterable[str] = (),
+    effectful: bool = False,
+    inline: bool = False,
 ) -> Any:
     """A decorator for a function that refcomp is not to look into.
 
     It may write to the arguments that `mutates` names. An `effectful` one runs exactly once for
-    each time that Python would run it, in program order.
+    each time that Python would run it, in program order. An `inline` one is traced after all,
+    and is only a way to give some code a gradient of its own.
     """
     names = (mutates,) if isinstance(mutates, str) else tuple(mutates)
     if body is None:
-        return functools.partial(custom_op, mutates=names, effectful=effectful)
-    return CustomOp(body, names, effectful)
+        return functools.partial(custom_op, mutates=names, effectful=effectful, inline=inline)
+    return CustomOp(body, names, effectful, inline)
 
 
 def debug_print(template: str, /, *args: Any, **kwargs: Any) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import enum
 import functools
 import itertools
@@ -11,7 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from refcomp.capture.containers import MAPPINGS, SEQUENCES, is_namedtuple
+from refcomp.capture import draws
+from refcomp.capture.containers import MAPPINGS, SEQUENCES
 from refcomp.capture.objects import (
     MISSING,
     Function,
@@ -23,15 +23,16 @@ from refcomp.capture.objects import (
     Transparent,
     Unusable,
     refuse_if_ours,
-    writes_outside,
 )
 from refcomp.capture.outside import is_fixed
 from refcomp.capture.pullbacks import TracedPullback
 from refcomp.capture.sources import Source
+from refcomp.capture.targets import Holder, Target
 from refcomp.errors import RefcompError
 from refcomp.numpy_api import operators
 from refcomp.numpy_api.dispatch import evaluate_now
 from refcomp.numpy_api.traced import Traced
+from refcomp.trees import is_namedtuple
 
 if TYPE_CHECKING:
     from refcomp.capture.tracer import Tracer
@@ -49,7 +50,7 @@ def get_attribute(tracer: Tracer, owner: Any, name: str) -> Any:
         case Handle():
             return _of_handle(tracer, owner._target, name)
         case Function():
-            return _read(tracer, owner._real, owner._source, name)
+            return _of_plain(tracer, owner._real, owner._source, name)
         case Instance():
             return _of_instance(tracer, owner, name)
         case Super():
@@ -92,7 +93,65 @@ def _of_handle(tracer: Tracer, target: Any, name: str) -> Any:
     if isinstance(target, np.ufunc) or target in (dict, int, float, str, itertools.chain):
         value = getattr(target, name)
         return tracer.handle(value) if callable(value) else value
-    return _read(tracer, target, target, name)
+    if not isinstance(target, type):
+        return _of_plain(tracer, target, target, name)
+    value = _assigned_in_class(tracer, target, name)
+    return _read(tracer, target, target, name) if value is MISSING else value
+
+
+def holder_of(tracer: Tracer, real: Any, source: Any, name: str) -> Holder | None:
+    """Where an outside object keeps this attribute of its own, if Python code can put it there."""
+    found = lookup(type(real), name)
+    if isinstance(found, types.MemberDescriptorType) and "__slots__" in vars(found.__objclass__):
+        return Holder(real, source)
+    if hasattr(type(found), "__set__") or not type(real).__dictoffset__:
+        return None
+    return Holder(
+        object.__getattribute__(real, "__dict__"), tracer.outside.attribute(source, "__dict__")
+    )
+
+
+def _was_own(holder: Holder, name: str) -> bool:
+    if isinstance(holder.real, dict):
+        return name in holder.real
+    try:
+        object.__getattribute__(holder.real, name)
+    except AttributeError:
+        return False
+    return True
+
+
+def own_attribute(tracer: Tracer, real: Any, source: Any, name: str) -> tuple[Any, bool]:
+    """Its value or MISSING, and whether the real object has one."""
+    if (holder := holder_of(tracer, real, source, name)) is None:
+        return MISSING, False
+    was_own = _was_own(holder, name)
+    original = (lambda: _read(tracer, real, source, name)) if was_own else lambda: MISSING
+    return tracer.changes.read(holder, name, original), was_own
+
+
+def _of_plain(tracer: Tracer, real: Any, source: Any, name: str) -> Any:
+    """An attribute of a module or a function."""
+    value, was_own = own_attribute(tracer, real, source, name)
+    if value is MISSING and was_own:
+        raise AttributeError(f"{real.__name__} has no attribute {name!r}")
+    return _read(tracer, real, source, name) if value is MISSING else value
+
+
+def _assigned_in_class(tracer: Tracer, cls: type, name: str, after: type | None = None) -> Any:
+    """The class attribute, if the program has assigned to it."""
+    changes, passed = tracer.changes, list[type]()
+    if not changes.written:
+        return MISSING
+    for base in cls.__mro__[cls.__mro__.index(after) + 1 if after else 0 :]:
+        if Target(id(base), name, name, "") in changes.assigned:
+            for earlier in passed:
+                tracer.outside.guard("{} not in {}.__dict__", name, earlier)
+            return changes.read(Holder(base, base), name, lambda: _read(tracer, base, base, name))  # noqa: B023
+        if name in vars(base):
+            break
+        passed.append(base)
+    return MISSING
 
 
 def lookup(cls: type, name: str, after: type | None = None) -> Any:
@@ -104,7 +163,7 @@ def lookup(cls: type, name: str, after: type | None = None) -> Any:
     return MISSING
 
 
-def _class_attribute(
+def class_attribute(
     tracer: Tracer, cls: type, name: str, after: type | None = None
 ) -> tuple[Any, Source]:
     shown = f"{cls.__name__}.{name}"
@@ -119,7 +178,9 @@ def class_member(tracer: Tracer, instance: Any, name: str, after: type | None = 
     """`instance.name`, where the class provides it."""
     is_class = after is not None and isinstance(instance, Handle)
     cls = instance._target if is_class else tracer.type_of(instance)
-    found, source = _class_attribute(tracer, cls, name, after)
+    if (value := _assigned_in_class(tracer, cls, name, after)) is not MISSING:
+        return value
+    found, source = class_attribute(tracer, cls, name, after)
     if found is MISSING or isinstance(found, _SLOTS):
         raise AttributeError(f"{cls.__name__!r} object has no attribute {name!r}")
     if isinstance(found, property):
@@ -127,27 +188,32 @@ def class_member(tracer: Tracer, instance: Any, name: str, after: type | None = 
     if isinstance(found, staticmethod | classmethod):
         function = tracer.outside.read(found, source, "__func__")
         return Method(function, tracer.handle(cls)) if isinstance(found, classmethod) else function
+    if type(found) is functools.cached_property and isinstance(instance, Instance):
+        value = tracer.call(tracer.outside.read(found, source, "func"), (instance,), {})
+        tracer.set_attribute(instance, name, value, raw=True)
+        return value
     if not hasattr(type(found), "__get__"):
         return tracer.outside.lift(found, source)
     if not (
         isinstance(found, types.FunctionType | Transparent | Transformation) or is_fixed(found)
     ):
-        raise _unsupported_descriptor(cls, name, found)
+        raise unsupported_descriptor(cls, name, found)
     return Method(tracer.outside.lift(found, source), instance)
 
 
-def _unsupported_descriptor(cls: type, name: str, found: Any) -> RefcompError:
-    is_cached = isinstance(found, functools.cached_property)
+def unsupported_descriptor(cls: type, name: str, found: Any) -> RefcompError:
     return RefcompError(
         f"{cls.__name__}.{name} is a {type(found).__name__}, which is not supported.",
-        "Read it once before the call." if is_cached else "Read it outside, and pass it in.",
+        "Read it outside, and pass it in.",
     )
 
 
 def _of_instance(tracer: Tracer, instance: Instance, name: str) -> Any:
     cls, real = instance._class, instance._real
+    if instance._source and cls in draws.generator_classes():
+        return draws.method(instance, name)
     if isinstance(lookup(cls, "__getattribute__"), types.FunctionType):
-        raise _unsupported_descriptor(cls, "__getattribute__", get_attribute)
+        raise unsupported_descriptor(cls, "__getattribute__", get_attribute)
     found = lookup(cls, name)
     if isinstance(found, property):
         try:
@@ -162,8 +228,14 @@ def _of_instance(tracer: Tracer, instance: Instance, name: str) -> Any:
             return instance._fields
         if name in instance._fields:
             return instance._fields[name]
-    elif name in getattr(real, "__dict__", ()) and not hasattr(type(found), "__set__"):
-        return _read(tracer, real, instance._source, name)
+    elif (own := own_attribute(tracer, real, instance._source, name))[0] is not MISSING:
+        return own[0]
+    elif own[1] or _needs_the_class(tracer, cls, name):  # the real object would answer wrongly
+        if not own[1] and holder_of(tracer, real, instance._source, name):
+            tracer.outside.guard("{} not in {}.__dict__", name, instance._source)
+        if own[1] and found is MISSING and lookup(cls, "__getattr__") is not MISSING:
+            return call_special(tracer, instance, "__getattr__", name)
+        return class_member(tracer, instance, name)
     elif _is_containers(found):
         return tracer.containers.method(instance, found.__name__)
     elif found is not MISSING:
@@ -171,7 +243,7 @@ def _of_instance(tracer: Tracer, instance: Instance, name: str) -> Any:
         if has_python_getter and not isinstance(
             found, Transparent | Transformation | enum.property
         ):
-            raise _unsupported_descriptor(cls, name, found)
+            raise unsupported_descriptor(cls, name, found)
         return _read(tracer, real, instance._source, name)
     if found is MISSING and lookup(cls, "__getattr__") is not MISSING:
         if instance._source and hasattr(real, "__dict__"):
@@ -182,36 +254,9 @@ def _of_instance(tracer: Tracer, instance: Instance, name: str) -> Any:
     return class_member(tracer, instance, name)
 
 
-def set_attribute(tracer: Tracer, owner: Any, name: str, value: Any, raw: bool = False) -> None:
-    """`owner.name = value`; MISSING deletes. `raw` is for `object.__setattr__`."""
-    if isinstance(owner, Traced):
-        raise RefcompError(f"An array's .{name} cannot be assigned to.", "Make a new array.")
-    if not isinstance(owner, Instance):
-        return _require_same(tracer, owner, name, value)
-    found, source = _class_attribute(tracer, owner._class, name)
-    if not raw and isinstance(lookup(owner._class, "__setattr__"), types.FunctionType):
-        call_special(tracer, owner, "__setattr__", name, value)
-    elif isinstance(found, property):
-        if found.fset is None:
-            raise AttributeError(f"property {name!r} has no setter")
-        tracer.call(tracer.outside.read(found, source, "fset"), (owner, value), {})
-    elif hasattr(type(found), "__set__") and not isinstance(found, _SLOTS):
-        raise _unsupported_descriptor(owner._class, name, found)
-    elif owner._source:
-        _require_same(tracer, owner, name, value)
-    elif value is not MISSING:
-        owner._fields[name] = value
-    elif owner._fields.pop(name, MISSING) is MISSING:
-        raise AttributeError(name)
-    tracer.containers.require_unchanged(owner._fields)
-
-
-def _require_same(tracer: Tracer, owner: Any, name: str, value: Any) -> None:
-    """Putting back what is there changes nothing, so `self.weights -= step` works."""
-    with contextlib.suppress(AttributeError):
-        if tracer.attribute(owner, name) is value:
-            return
-    raise writes_outside(f"the attribute {tracer.outside.origin(owner) or ''}.{name}")
+def _needs_the_class(tracer: Tracer, cls: type, name: str) -> bool:
+    is_cached = type(lookup(cls, name)) is functools.cached_property
+    return is_cached or _assigned_in_class(tracer, cls, name) is not MISSING
 
 
 def _is_containers(found: Any) -> bool:
@@ -225,7 +270,7 @@ def call_special(
 ) -> Any:
     """What an operator or a builtin does with an instance."""
     cls, source = instance._class, instance._source
-    found, _ = _class_attribute(tracer, cls, name)
+    found, _ = class_attribute(tracer, cls, name)
     if name == "__getitem__" and any(instance._real is maker for maker in _ARRAY_MAKERS):
         tracer.outside.guard("{} is {}", source, instance._real)
         return evaluate_now(tracer.recorder, instance._real.__getitem__, *args)
@@ -237,7 +282,9 @@ def call_special(
         return name == "__eq__" if tracer.outside.same(instance, args[0]) else NotImplemented
     if found is MISSING:
         if name == "__bool__":
-            return lookup(cls, "__len__") is MISSING or len(instance) > 0
+            return lookup(cls, "__len__") is MISSING or bool(
+                call_special(tracer, instance, "__len__") > 0
+            )
         if name == "__iter__" and lookup(cls, "__getitem__") is not MISSING:
             return _by_position(instance)
         if name == "__reversed__" and lookup(cls, "__getitem__") is not MISSING:

@@ -93,7 +93,7 @@ def vmap(tracer: Tracer, fn: Any, settings: Any, /, *args: Any, **kwargs: Any) -
     line = tracer.line
 
     def call() -> list[Any]:
-        with unchanged(positional, args):
+        with unchanged(positional, args), tracer.changes.barring("The function of rc.vmap"):
             result = tracer.call(fn, tuple(positional), given[1])
             tracer.line = line
         require_tree(tracer, result, "The result of rc.vmap")

@@ -80,7 +80,7 @@ def branch(
     """`if_true() if test else if_false()`. Each can change what is reachable from `roots`."""
     if isinstance(test, bool):
         return if_true() if test else if_false()
-    recorder, state, condition = tracer.recorder, State(roots), test.term
+    recorder, state, condition = tracer.recorder, State(tracer, roots), test.term
     sides = []
     for run, facts in ((if_true, test.if_true), (if_false, test.if_false)):
         with recorder.inside(region := Region()):
@@ -143,6 +143,8 @@ def _joined(tracer: Tracer, state: State, test: Condition, sides: list[Block]) -
 def name_of(state: State, slot: Slot) -> str:
     if slot == VALUE or slot[0] in state.scopes:
         return f"The {slot[1][1:-1]}" if slot[1].startswith("<") else str(slot[1])
+    if state.is_outside(slot):
+        return str(slot[1])
     return f"{slot[1]!r} of a {state.kind_of(slot)}".replace("a object", "an object")
 
 
@@ -155,7 +157,7 @@ def require_joinable(
             continue
         if isinstance(form, Clash):
             raise form.error or refuse(slot, form)
-        if isinstance(form, Optional) and form.flag != 0:
+        if isinstance(form, Optional) and form.flag != 0 and not state.is_outside(slot):
             kind = state.kind_of(slot)
             what = (
                 "An object cannot gain or lose an attribute"

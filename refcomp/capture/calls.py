@@ -17,8 +17,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from refcomp.capture import attributes, callouts, sourceless
-from refcomp.capture.containers import is_namedtuple
+from refcomp.capture import attributes, draws, op_calls, sourceless
 from refcomp.capture.intrinsics import INTRINSICS, floating_point_errors, ignores_float_errors
 from refcomp.capture.objects import Function, Handle, Instance, Method
 from refcomp.capture.scopes import OuterScope, Scope
@@ -28,6 +27,7 @@ from refcomp.custom import CustomOp
 from refcomp.errors import RefcompError
 from refcomp.numpy_api import dispatch, messages, python_scalars
 from refcomp.numpy_api.traced import Traced, concrete
+from refcomp.trees import is_namedtuple
 
 if TYPE_CHECKING:
     from refcomp.capture.tracer import Tracer
@@ -63,16 +63,19 @@ def call(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
             return _call_fixed(tracer, function, args, kwargs)
     # Made during this trace: a closure, a partial, or a method of an array or of a container.
     result = function(*args, **kwargs)
-    tracer.containers.require_unchanged(getattr(function, "__self__", None))
+    tracer.containers.after_use(getattr(function, "__self__", None))
     return result
 
 
 def _call_instance(tracer: Tracer, instance: Instance, args: Args, kwargs: Kwargs) -> Any:
     real, source = instance._real, instance._source
+    if source and draws.is_function(real):
+        tracer.outside.guard("{} is {}", source, real)
+        return draws.call(tracer, real, args, kwargs)
     _refuse_random(real)
     if isinstance(real, CustomOp) and source:
         tracer.outside.guard("{}.definition is {}", source, real.definition)
-        return callouts.call_op(tracer, real.definition, args, kwargs)
+        return op_calls.call_op(tracer, real.definition, args, kwargs)
     if type(real) is functools.partial:
         function, first, keywords = (
             tracer.attribute(instance, n) for n in ("func", "args", "keywords")
@@ -97,7 +100,8 @@ def _inlined(tracer: Tracer, function: Function) -> Callable[..., Any]:
         if not inspect.getclosurevars(real).nonlocals["self"](ignores_float_errors)():
             raise floating_point_errors()
         return Method(outside.read(real, source, "__wrapped__"))
-    is_library = real.__globals__.get("__name__", "").partition(".")[0] in ("numpy", "scipy")
+    module = real.__globals__.get("__name__", "")
+    is_library = module.partition(".")[0] in ("numpy", "scipy") and module != "numpy.lib.mixins"
     if is_library and real is not type(np.s_).__getitem__:
         raise _cannot_call(real)
     if real.__code__.co_flags & (inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR):
@@ -122,9 +126,11 @@ def _call_fixed(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> An
         return INTRINSICS[function](tracer, *args, **kwargs)
     if dispatch.is_numpy(function) and getattr(function, "__module__", "") != "_operator":
         return dispatch.call(tracer.recorder, function, args, kwargs)
+    if draws.is_function(function):
+        return draws.call(tracer, function, args, kwargs)
     if function in _PURE or getattr(function, "__objclass__", None) in _VALUE_TYPES:
         result = function(*args, **kwargs)
-        tracer.containers.require_unchanged(*args[:1], None)
+        tracer.containers.after_use(*args[:1], None)
         return result
     if getattr(function, "__module__", "") == "math":
         return _call_math(tracer, function, args, kwargs)
@@ -151,8 +157,8 @@ def _refuse_random(function: Any) -> None:
         module and module.startswith(("numpy.random", "random", "_random")) for module in modules
     ):
         raise RefcompError(
-            "Random numbers cannot be drawn in a compiled function.",
-            "Draw them before the call, and pass them in as an array.",
+            "These random numbers cannot be drawn in a compiled function.",
+            "Use np.random's functions or a Generator's methods, or draw them before the call.",
         )
 
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from refcomp.capture import replay
 from refcomp.capture.intrinsics import floating_point_errors, ignores_float_errors
 from refcomp.capture.outside import Input
 from refcomp.capture.overlap import SharingTest, spanning
@@ -17,7 +18,6 @@ from refcomp.capture.pullbacks import Pullback
 from refcomp.capture.results import Results
 from refcomp.capture.sources import ARGS, KWARGS, Guard, Source, listed
 from refcomp.capture.strategy import History, Retrace, Strategy
-from refcomp.capture.symbols import is_in_arguments
 from refcomp.capture.tracer import Tracer, too_deep
 from refcomp.errors import Location, RefcompError, UnsupportedError
 from refcomp.ir.graph import Graph, Value, sizes_in
@@ -44,6 +44,8 @@ class Capture:
     partitions: tuple[str, ...]  # for each gradient, what is saved and what is computed again
     frozen: dict[Value, Array] = field(default_factory=dict)  # inputs that are to be constants
     paddable: tuple[int, ...] = ()  # the outputs whose rows may have gaps
+    changes: tuple[Source, ...] = ()  # statements on outside state, for after the run
+    changes_on_errors: bool = False  # whether an error may leave others: see `replay`
 
 
 def call_first(function: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -95,10 +97,13 @@ def capture(
             elif tracer.has_optional_loops and not strategy.unrolls_all:
                 strategy.give_up("Loops are unrolled", error)
                 strategy.unrolls_all = True
+            elif tracer.containers.by_item:
+                strategy.whole.update(tracer.containers.by_item)
             else:
                 raise
         finally:
             tracer.outside.release()
+            tracer.changes.release()
     raise RefcompError(
         f"The function has more loops than {_MAX_TRACES} traces could sort out.",
         "Compile it in several parts.",
@@ -170,12 +175,14 @@ def _positional_names(function: Any, count: int) -> list[str]:
 
 def _finish(tracer: Tracer, location: Location, returned: Any) -> Capture:
     outside = tracer.outside
-    tracer.containers.require_unchanged()
+    tracer.containers.after_use()
     outside.finish()
+    tracer.changes.finish()
     on_device = any(given.value.type.device != "cpu" for given in outside.inputs.values())
     results = Results(tracer, on_device)
     result = results.build(returned)
-    nodes = tuple(tracer.recorder.nodes)
+    changes, nodes = replay.statements(tracer, results), tuple(tracer.recorder.nodes)
+    nodes = tuple(replay.on_error_paths(nodes)) if tracer.has_notes else nodes
     used = {operand for node in nodes for operand in node.operands}
     inputs = [i for i in outside.inputs.values() if i.value in used or i.value.type.device != "cpu"]
     sized = variables(*sizes_in(tuple(given.layout for given in inputs)))
@@ -213,17 +220,20 @@ def _finish(tracer: Tracer, location: Location, returned: Any) -> Capture:
         tuple(tracer.partitions),
         frozen,
         results.paddable,
+        changes,
+        tracer.has_notes,
     )
 
 
 def _frozen(
     tracer: Tracer, arrays: list[Input], shared: tuple[SharedMemory, ...]
 ) -> dict[Value, Array]:
-    """The host arrays from outside the arguments that no trace of the function has written."""
+    """The host arrays from outside the arguments that the function neither writes nor replaces."""
     changing = {*tracer.recorder.written, *(x for group in shared for x, _ in group.members)}
     history, found = tracer.strategy.history, {}
     arrays = [x for x in arrays if isinstance(x.example, np.ndarray)]
-    arrays = [x for x in arrays if not is_in_arguments(x.source)]
+    replaced = {ARGS, KWARGS, *map(tracer.outside.origin, tracer.changes.replaced())}
+    arrays = [x for x in arrays if replaced.isdisjoint(x.source.path) and x.source.is_fixed]
     history.written += [given.example for given in arrays if given.value in changing]
     for given in arrays:
         is_written = given.value in changing or history.writes_to(given.example)

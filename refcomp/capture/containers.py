@@ -1,18 +1,21 @@
 """Lists, tuples, sets and dicts from outside.
 
-The program gets a real container of stand-ins, so that Python's own functions work on it. A dict
-is copied so only once it is needed whole: looking up one key guards that key alone.
+The program gets a real container of stand-ins, so that Python's own functions work on it. A dict,
+or a list that the program changes, is copied so only once it is needed whole: see `items`.
 """
 
 from __future__ import annotations
 
 import collections
-import operator
+import functools
 import types
 from typing import TYPE_CHECKING, Any
 
-from refcomp.capture.objects import MISSING, Instance, unwrapped, writes_outside
+from refcomp.capture.items import items_of
+from refcomp.capture.objects import Instance
 from refcomp.capture.sources import Source
+from refcomp.capture.strategy import Retrace
+from refcomp.capture.targets import Holder, cannot_replay, contents_of
 from refcomp.errors import RefcompError
 
 if TYPE_CHECKING:
@@ -22,33 +25,40 @@ if TYPE_CHECKING:
 MAPPINGS = (dict, types.MappingProxyType)
 SEQUENCES = (list, tuple, collections.deque)
 _READERS = """items keys values copy index count __iter__ __reversed__ __len__ __contains__
-    __getitem__ __eq__ __ne__ __or__ __ror__ __add__ __repr__ __str__""".split()
-
-
-def is_namedtuple(cls: type) -> bool:
-    return issubclass(cls, tuple) and hasattr(cls, "_make")
+    get __getitem__ __eq__ __ne__ __or__ __ror__ __add__ __mul__ __repr__ __str__""".split()
+_COMBINERS = "__eq__ __ne__ __or__ __ror__ __ior__ __add__ __iadd__ update extend".split()
+_BY_ITEM = """get pop setdefault append extend __contains__ __getitem__ __setitem__ __delitem__
+    __len__ __iadd__""".split()
 
 
 class Containers:
     def __init__(self, tracer: Tracer) -> None:
         self._tracer = tracer
-        self._snapshots: dict[int, tuple[Any, list[Any], Source]] = {}
+        self.by_item: list[int] = []  # the ids of the lists that have not been copied
+        self._lists: dict[int, int] = {}  # for the id of each copy, that of the real list
         self._frozen: dict[int, tuple[Any, list[Any]]] = {}
-        self._wholes: dict[Source, Any] = {}
         self._classes: dict[type, type] = {}
 
     def copy(self, value: Any, source: Source) -> Any:
         outside, cls = self._tracer.outside, type(value)
+        if cls is list and self._goes_by_item(value, source):
+            self.by_item.append(id(value))
+            return outside.remember(value, Instance(self._tracer, cls, value, source), source)
         if cls is list:  # remembered first, in case it contains itself
             items = outside.remember(value, [], source)
             items.extend(self._items(value, source))
+            self._lists[id(items)] = id(value)
         elif isinstance(value, tuple):
             items = tuple.__new__(self.tuple_class(cls), self._items(value, source))
         else:
             items = cls(self._items(list(value), outside.source("list({})", source)))
         if cls in (list, set):
-            self._snapshots[id(items)] = (items, list(items), source)
+            self._tracer.changes.add_mirror(Holder(value, source), items)
         return outside.remember(value, items, source) if len(value) or cls is not tuple else ()
+
+    def _goes_by_item(self, value: list[Any], source: Source) -> bool:
+        strategy = self._tracer.strategy
+        return str(source) in strategy.history.changed_lists and id(value) not in strategy.whole
 
     def _items(self, value: Any, source: Source) -> list[Any]:
         outside = self._tracer.outside
@@ -69,13 +79,26 @@ class Containers:
 
     def method(self, instance: Instance, name: str) -> Any:
         """A method that the instance has from dict, list or their kin."""
-        if isinstance(instance._real, MAPPINGS) and name in ("get", "__getitem__", "__contains__"):
-            return lambda key, default=None: self._look_up(instance, name, key, default)
-        if name == "__setitem__":
-            return lambda key, value: self._require_same(instance, key, value)
-        if name not in _READERS:
-            raise writes_outside(f"the {instance._class.__name__} {instance._source}")
-        return lambda *args: getattr(self.whole(instance), name)(*map(self.whole, args))
+        if name not in _READERS and not _stores_plainly(instance._class):
+            what = f"the {instance._class.__name__} {instance._source}"
+            raise cannot_replay(what, "its class stores items in a way of its own")
+        return functools.partial(self._call, instance, name)
+
+    def _call(self, instance: Instance, name: str, /, *args: Any, **kwargs: Any) -> Any:
+        real, tracer = instance._real, self._tracer
+        has_mirror = id(real) in tracer.changes.mirrors or id(real) in tracer.strategy.whole
+        by_item = getattr(items_of(instance), name, None) if name in _BY_ITEM else None
+        if by_item and not (has_mirror or kwargs):
+            if (found := by_item(*args)) is not NotImplemented:
+                return found
+        whole = self.whole(instance)
+        if name == "__getitem__" and isinstance(whole, dict) and args[0] not in whole:
+            if hasattr(type(real), "__missing__") and not hasattr(whole, "__missing__"):
+                return tracer.call(tracer.class_member(instance, "__missing__"), args, {})
+        found = getattr(whole, name)(
+            *(map(self.whole, args) if name in _COMBINERS else args), **kwargs
+        )
+        return instance if found is whole else found
 
     def whole(self, x: Any) -> Any:
         """A real container in place of a stand-in for one. Anything else stays as it is."""
@@ -84,14 +107,19 @@ class Containers:
         ):
             return x
         outside, real, source = self._tracer.outside, x._real, x._source
-        if source in self._wholes:
-            return self._wholes[source]
+        changes = self._tracer.changes
+        if id(real) in changes.mirrors:
+            return changes.mirrors[id(real)].now
+        if id(real) in self.by_item:
+            changes.retrace_whole(real)
         keys = outside.source("list({})", source)
         if not isinstance(real, MAPPINGS):
             items: Any = self._items(list(real), keys)
         elif all(type(key) is str for key in real):
             outside.guard("{} == {}", keys, list(real))
-            items = {key: self._look_up(x, "get", key) for key in real}
+            items = {
+                k: outside.lift(v, outside.source("{}[{}]", source, k)) for k, v in real.items()
+            }
         else:
             values = self._items(list(real.values()), outside.source("list({}.values())", source))
             items = dict(zip(self._items(list(real), keys), values))
@@ -101,33 +129,7 @@ class Containers:
             items = collections.defaultdict(outside.read(real, source, "default_factory"), items)
         elif isinstance(real, collections.OrderedDict | tuple):
             items = tuple(items) if isinstance(real, tuple) else collections.OrderedDict(items)
-        return self._wholes.setdefault(source, items)
-
-    def _look_up(self, instance: Instance, name: str, key: Any, default: Any = None) -> Any:
-        outside, real, source = self._tracer.outside, instance._real, instance._source
-        if type(unwrapped(key)) not in (str, int, type):
-            is_there = key in self.whole(instance)
-            found = self.whole(instance)[key] if is_there else MISSING
-        elif is_there := operator.contains(real, key := unwrapped(key)):
-            outside.guard("{} in {}", key, source)
-            found = name == "__contains__" or outside.lift(
-                real[key], outside.source("{}[{}]", source, key)
-            )
-        else:
-            outside.guard("{} not in {}", key, source)
-        if name == "__contains__":
-            return is_there
-        if not is_there and name == "__getitem__":
-            if hasattr(type(real), "__missing__"):
-                raise writes_outside(f"the {type(real).__name__} {source}")
-            raise KeyError(key)
-        return found if is_there else default
-
-    def _require_same(self, instance: Any, key: Any, value: Any) -> None:
-        """Putting back what is there changes nothing, so `weights["w"] -= step` works."""
-        is_there = not isinstance(instance._real, MAPPINGS) or key in instance
-        if not is_there or instance[key] is not value:
-            raise writes_outside(f"the {instance._class.__name__} {instance._source}")
+        return items if type(items) is tuple else changes.add_mirror(Holder(real, source), items)
 
     def freeze(self, *containers: Any) -> None:
         """These are the same object on some runs only, so none of them may change from now on."""
@@ -138,8 +140,8 @@ class Containers:
     def is_frozen(self, x: Any) -> bool:
         return id(x._fields if isinstance(x, Instance) else x) in self._frozen
 
-    def require_unchanged(self, *containers: Any) -> None:
-        """Refuse if the program changed one of these outside or frozen ones, or by default any."""
+    def after_use(self, *containers: Any) -> None:
+        """The program may have changed these, or by default any. It must not have a frozen one."""
         for key in self._frozen.keys() & map(id, containers) if containers else self._frozen:
             own, contents = self._frozen[key]
             if list(map(id, contents_of(own))) != list(map(id, contents)):
@@ -148,15 +150,18 @@ class Containers:
                     "some runs only.",
                     "Make a new one instead, or copy it where it is chosen.",
                 )
-        for key in map(id, containers) if containers else self._snapshots:
-            if key in self._snapshots:
-                now, before, source = self._snapshots[key]
-                if len(now) != len(before) or any(a is not b for a, b in zip(now, before)):
-                    raise writes_outside(f"the {type(now).__name__} {source}")
+        strategy = self._tracer.strategy
+        for key in self._lists.keys() & map(id, containers) if containers else self._lists:
+            mirror = self._tracer.changes.mirrors[real := self._lists[key]]
+            if real not in strategy.whole and mirror.has_changed:
+                strategy.history.changed_lists.add(str(mirror.holder.source))
+                raise Retrace
 
 
-def contents_of(x: Any) -> list[Any]:
-    return [*x, *x.values()] if isinstance(x, dict) else list(x)
+def _stores_plainly(cls: type) -> bool:
+    """The replay assigns to items, and that must do no more than the traced method did."""
+    methods = (getattr(cls, name, None) for name in ("__setitem__", "append", "clear", "pop"))
+    return not any(isinstance(x, types.FunctionType) for x in methods)
 
 
 def _is_added(name: str, member: Any) -> bool:

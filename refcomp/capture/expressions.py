@@ -9,10 +9,12 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Self
 
+import numpy as np
+
 from refcomp import control_flow
 from refcomp.capture.branches import branch
-from refcomp.capture.callouts import Text, converted, mapped, snapshot
-from refcomp.capture.objects import MISSING, Function, Handle, Super, unwrapped
+from refcomp.capture.objects import MISSING, Function, Handle, Instance, Super, unwrapped
+from refcomp.capture.prints import Text, converted, snapshots
 from refcomp.capture.scopes import Scope
 from refcomp.capture.syntax import FunctionNode
 from refcomp.errors import RefcompError
@@ -147,6 +149,8 @@ class Expressions:
     def apply(self, node: ast.expr | ast.stmt, function: Any, *operands: Any) -> Any:
         """Evaluating the operands may have moved to other lines, so come back first."""
         self.at(node)
+        if isinstance(operands[0], np.generic) and isinstance(operands[-1], Instance):
+            operands = HostScalar(self.tracer.recorder, operands[0]), *operands[1:]  # as an array
         return function(*operands)
 
     def spread(self, items: list[ast.expr]) -> list[Any]:
@@ -255,9 +259,9 @@ class Expressions:
             if not isinstance(part, ast.FormattedValue):
                 parts.append((self.evaluate(part), -1, ""))
                 continue
-            value, spec = mapped(snapshot, self.evaluate(part.value)), part.format_spec
+            value, spec = snapshots(self.evaluate(part.value)), part.format_spec
             parts.append((value, part.conversion, self.evaluate(spec) if spec else ""))
-        return [Text(parts)]
+        return [Text(tuple(parts))]
 
     def call_with_arguments(self, node: ast.Call, function: Any) -> Any:
         if isinstance(function, Handle) and function._target is print:
@@ -323,7 +327,7 @@ class Expressions:
             raise ValueError("cannot delete array elements")
         else:
             del owner[key]
-        self.tracer.containers.require_unchanged(owner)
+        self.tracer.containers.after_use(owner)
 
 
 def _operator(op: ast.AST) -> Any:

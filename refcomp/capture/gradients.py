@@ -64,7 +64,7 @@ if TYPE_CHECKING:
 
 
 def _floats(tracer: Tracer, tree: Any, name: str) -> list[Traced]:
-    if (found := opened(tracer, tree)) is not None:
+    if (found := opened(tracer, tree, floats=True)) is not None:
         parts = found[1].items()
         return [x for key, part in parts for x in _floats(tracer, part, f"{name}[{key!r}]")]
     if not is_float((leaf := operand(tracer.recorder, tree)).dtype):
@@ -80,7 +80,9 @@ def _differentiated(
 ) -> Isolated:
     """`call(args)`, with a formal for each leaf of those that have these numbers."""
     formals = [formal(x) for k in numbers for x in _floats(tracer, args[k], f"Argument {k}")]
-    chosen = dict(zip(numbers, flatten(tracer, [args[k] for k in numbers])[1](formals)))
+    chosen = dict(
+        zip(numbers, flatten(tracer, [args[k] for k in numbers], floats=True)[1](formals))
+    )
     given, line = tuple(chosen.get(k, x) for k, x in enumerate(args)), tracer.line
 
     def run() -> Any:
@@ -159,7 +161,7 @@ def _pulled(
         outline(tracer, result, lambda x: next(numbers) if id(x) in places else -1).with_statics(
             lambda _: None
         ),
-        outline(tracer, primals, lambda _: 0).with_statics(number),
+        outline(tracer, primals, lambda _: 0, floats=True).with_statics(number),
         [
             (Kind.ARRAY if x.kind is Kind.ARRAY else Kind.SCALAR, x.layout.order)
             for x in inner.originals
@@ -205,6 +207,7 @@ def _with_sizes_free(graph: Graph, sizes: list[Value]) -> Graph:
 def call_pullback(pullback: TracedPullback, cotangent: Any) -> Any:
     tracer, program = pullback.tracer, pullback.program
     recorder, count = tracer.recorder, len(pullback.saved) - len(program.named)
+    recorder.before_error()
     cloner = Cloner(sizes=dict(zip(program.variables, map(size_of, pullback.sizes))))
     pairs = in_outline_order(tracer, cotangent, program.result, "The cotangent", "the result")
     given = [*pullback.saved[:count], *(x for x, number in pairs if number >= 0)]
@@ -294,7 +297,7 @@ def jvp(tracer: Tracer, fn: Any, settings: Any, /, primals: Any, tangents: Any) 
     inner = _differentiated_by_all(tracer, fn, primals)
     graph = inner.graph
     pairs = in_outline_order(
-        tracer, tangents, outline(tracer, primals, lambda _: 0), "The tangents", "the primals"
+        tracer, tangents, outline(tracer, primals, lambda _: 0, True), "The tangents", "the primals"
     )
     given = [
         _fitted(tracer, x, like, Cloner(), "A tangent", "its primal").value
@@ -365,7 +368,7 @@ def _hooked(tracer: Tracer, x: Traced, hook: Any) -> Traced:
     layout = Layout.dense(x.sizes, x.layout.order)
     g = Value(Type(x.dtype, x.sizes, Kind.ARRAY if x.kind is Kind.ARRAY else Kind.SCALAR), "g")
     region.define(recorder.adopt(g, layout))
-    with recorder.inside(region):
+    with recorder.inside(region), tracer.changes.barring("The hook"):
         own = new(Term(recorder, g), kind=g.type.kind, order=layout.order)
         result = tracer.call(hook, (own,), {})
         output = _fitted(
@@ -403,6 +406,7 @@ def checkpoint(tracer: Tracer, fn: Any, settings: Any, /, *args: Any, **kwargs: 
         [],
         lambda: returned.append(tracer.call(fn, args, kwargs)),
         holders=(returned, fn, args, kwargs),
+        is_checkpoint=True,
     )
     graph = inner.graph
     if not variables(*(size for x in graph.outputs for size in x.shape)) <= graph.free_variables:

@@ -15,10 +15,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from refcomp import control_flow, custom
-from refcomp.capture import attributes, callouts, higher_order, scans
+from refcomp import control_flow, custom, trees
+from refcomp.capture import assignment, higher_order, parts, prints, scans
 from refcomp.capture.branches import branch
-from refcomp.capture.containers import is_namedtuple
 from refcomp.capture.objects import MISSING, Function, Handle, Instance, Method, Super, unwrapped
 from refcomp.capture.state import State
 from refcomp.capture.statements import Closure
@@ -27,6 +26,7 @@ from refcomp.numpy_api import dispatch, integers
 from refcomp.numpy_api.python_scalars import negation, to_python, truth
 from refcomp.numpy_api.traced import HostScalar, Traced, concrete, integer, size_of
 from refcomp.shapes.affine import maximum, minimum
+from refcomp.trees import is_namedtuple
 
 if TYPE_CHECKING:
     from refcomp.capture.tracer import Tracer
@@ -54,14 +54,18 @@ INTRINSICS[operator.attrgetter] = lambda tracer, path: (
 INTRINSICS[np.ndindex] = lambda tracer, *sizes: itertools.product(
     *map(range, dispatch.leaves(sizes))
 )
-INTRINSICS[setattr] = attributes.set_attribute
-INTRINSICS[object.__setattr__] = functools.partial(attributes.set_attribute, raw=True)
+INTRINSICS[setattr] = assignment.set_attribute
+INTRINSICS[delattr] = lambda tracer, x, name: tracer.set_attribute(x, name, MISSING)
+INTRINSICS[object.__setattr__] = functools.partial(assignment.set_attribute, raw=True)
+INTRINSICS[object.__delattr__] = lambda tracer, x, name: tracer.set_attribute(
+    x, name, MISSING, True
+)
 INTRINSICS[object.__init__] = lambda tracer, instance: None
 INTRINSICS[super] = lambda tracer, cls, x: Super(tracer, _after=unwrapped(cls), _instance=x)
 INTRINSICS[functools.wraps] = lambda tracer, wrapped: Method(lambda wrapper: wrapper)
 INTRINSICS[bool] = lambda tracer, x=False: truth(x)
-INTRINSICS[print] = callouts.print_
-INTRINSICS[custom.debug_print] = functools.partial(callouts.debug_print, custom.debug_print)
+INTRINSICS[print] = prints.print_
+INTRINSICS[custom.debug_print] = prints.debug_print
 INTRINSICS[control_flow.cond] = higher_order.cond
 INTRINSICS[control_flow.while_loop] = higher_order.while_loop
 INTRINSICS[control_flow.fori_loop] = higher_order.fori_loop
@@ -72,6 +76,8 @@ INTRINSICS[control_flow.associative_scan] = scans.associative_scan
 
 @_intrinsic(len)
 def _len(tracer: Tracer, x: Any, /) -> Any:
+    if isinstance(x, Instance) and isinstance(x._real, list | dict):
+        return tracer.call_special(x, "__len__")  # which may be symbolic
     return integer(tracer.recorder, x.sizes[0]) if isinstance(x, Traced) and x.sizes else len(x)
 
 
@@ -109,7 +115,7 @@ def _any_or_all(function: Any, tracer: Tracer, items: Any, /) -> Any:
     so_far: Any = True
     while so_far is not False and not is_spent:
         if so_far is not True and rest is items:  # where it has stopped is not known
-            State(tracer.held).hide_iterators()
+            State(tracer, tracer.held).hide_iterators()
         so_far = truth(branch(tracer, tracer.held, so_far, goes_on, lambda: False))
     return flip(so_far)
 
@@ -212,6 +218,24 @@ def _deepcopy(tracer: Tracer, x: Any) -> Any:
         return copies[key][1]
 
     return deep(x)
+
+
+@_intrinsic(trees.tree_map)
+def _tree_map(tracer: Tracer, function: Any, tree: Any, *others: Any) -> Any:
+    if tree is None or (found := parts.opened(tracer, tree)) is None:
+        return tracer.call(function, (tree, *others), {})
+    beside = [(parts.opened(tracer, other) or (None, {}))[1] for other in others]
+    if any(each.keys() != found[1].keys() for each in beside):
+        raise ValueError("the trees do not have the same structure")
+    new = {k: _tree_map(tracer, function, x, *(y[k] for y in beside)) for k, x in found[1].items()}
+    return parts.closed(tracer, found[0], new, found[2])
+
+
+@_intrinsic(trees.tree_leaves)
+def _tree_leaves(tracer: Tracer, tree: Any) -> list[Any]:
+    leaves: list[Any] = []
+    _tree_map(tracer, lambda x: leaves.append(x) or x, tree)  # type: ignore[func-returns-value]
+    return leaves
 
 
 @_intrinsic(dataclasses.replace)

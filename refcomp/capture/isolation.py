@@ -121,12 +121,14 @@ def isolate(
     run: Callable[[], Any],
     is_differentiated: bool = False,
     holders: Sequence[Any] = (),
+    is_checkpoint: bool = False,
 ) -> Isolated:
     """With `holders`, the arrays that it leaves in those, or in objects of the result, escape."""
-    recorder, region = tracer.recorder, Region(is_inlined=True)
+    recorder, region = tracer.recorder, Region(is_inlined=True, is_checkpoint=is_checkpoint)
     inputs, stale = [x.storage.root for x in formals], set(recorder.stale)
     originals = [getattr(x.storage, "original", x) for x in formals]
     failure: BaseException | None = None
+    recorder.before_error()
     region.define(*inputs)
     tracer.differentiating += [region] * is_differentiated
     try:
@@ -136,7 +138,9 @@ def isolate(
             leaves = [x for x in parts.values() if not isinstance(x, HostScalar)]
             outputs = [x.term.value for x in leaves]
             others = besides_arrays(tracer, result)
-            escapes = Escapes(recorder, region, arrays_in(*holders, *others) if holders else ())
+            escapes = Escapes(
+                recorder, region, arrays_in(*holders, *others, tracer.changes) if holders else ()
+            )
     except (Exception, Unreachable) as error:
         failure = error
     finally:

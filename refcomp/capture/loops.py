@@ -84,7 +84,7 @@ class Rolling:
         return block.changes
 
     def _begin(self) -> Forms:
-        self.state, self.location = State(self.roots), self.tracer.recorder.location
+        self.state, self.location = State(self.tracer, self.roots), self.tracer.recorder.location
         self.lines = dict(self.tracer.assigned), dict(self.tracer.assigned)
         opened = {slot: self._opened(self.state[slot], slot) for slot in self.changing}
         return {slot: form for slot, form in opened.items() if not isinstance(form, Same)}

@@ -201,9 +201,15 @@ class Instance(StandIn):
         super().__init__(tracer, _class=cls, _real=real, _source=source, _fields={})
 
     def _has_operators(self) -> bool:
-        return getattr(self._class, "__array_ufunc__", MISSING) is None
+        if (hook := getattr(self._class, "__array_ufunc__", MISSING)) is not MISSING:
+            return hook is None
+        return bool(getattr(self._class, "__array_priority__", 0) > 0)
+
+    def _unwrapped(self) -> Any:
+        return self._tracer.containers.whole(self) if self._class is list else self
 
     def _not_an_array(self) -> RefcompError:
+        self._unwrapped()  # a list that is used item by item will do in the next trace
         return RefcompError(
             f"{self._source or 'This'} is a {self._class.__name__}, not an array.",
             "Convert it with np.asarray outside the compiled function.",
@@ -256,14 +262,6 @@ def _forward(name: str) -> None:
 
 for _name in [*_OTHERS, *(prefix + name for name in _BINARY for prefix in ("", "r", "i"))]:
     _forward(f"__{_name}__")
-
-
-def writes_outside(what: str) -> RefcompError:
-    return RefcompError(
-        f"This changes {what}, which lives outside the compiled function. Only the contents of "
-        "outside arrays can be changed.",
-        "Return the new value and store it in the caller, or write into an array with x[...] = y.",
-    )
 
 
 _STAND_INS = "Traced HostScalar ScalarInput Foreign StandIn Handle Function Method Instance Super"

@@ -11,15 +11,16 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from refcomp.capture.callouts import Python, Slot, blaming, filled, leaves, mapped
+from refcomp.capture.callee import Python
+from refcomp.capture.callouts import blaming
 from refcomp.capture.isolation import isolate
-from refcomp.capture.outside import is_fixed
-from refcomp.capture.parts import lifted
+from refcomp.capture.parts import lifted, opened
+from refcomp.capture.patterns import Inner, Slot, filled_for, slots
 from refcomp.capture.strategy import Retrace
 from refcomp.errors import RefcompError
 from refcomp.ir import ops
 from refcomp.ir.cloning import Cloner
-from refcomp.ir.graph import Graph, Node, Value
+from refcomp.ir.graph import Builder, Graph, Node, Value
 from refcomp.ir.layout import Layout
 from refcomp.ir.terms import Term, retyped
 from refcomp.ir.types import Kind, Type, is_float
@@ -47,9 +48,10 @@ def pullback(callee: Python, node: Node, types: Sequence[Type]) -> Graph:
     assert isinstance(node.op, ops.Call)
     if node.op.written or not callee.definition.vjp:
         why = "writes to an argument, so it has no" if node.op.written else "has no rule for its"
+        why = "has no" if callee.definition.signature is None else why
         raise RefcompError(
             f"The op {callee.name} {why} gradient.",
-            "Return the result and give it a rule with def_vjp, or use rc.stop_gradient.",
+            "Use a custom op that returns its result and has a def_vjp, or rc.stop_gradient.",
             node.location,
         )
     count, end = len(node.operands), len(node.operands) + len(node.op.outputs)
@@ -58,16 +60,19 @@ def pullback(callee: Python, node: Node, types: Sequence[Type]) -> Graph:
     def run(tracer: Tracer, given: list[Traced]) -> list[Term]:
         rest = iter(given[end:])
         cotangents = [next(rest) if is_float(x.dtype) else None for x in given[count:end]]
-        results = (filled(callee.results, each) for each in (given[count:end], cotangents))
+        results = (
+            filled_for(tracer, callee.results, each) for each in (given[count:end], cotangents)
+        )
         rule = lifted(tracer, callee.definition.vjp)
         found = tracer.call(rule, (_arguments(tracer, callee, given), *results), {})
         if len(callee.arguments) == 1 and not isinstance(found, tuple | list):
             found = (found,)
+        gradients = _by_slot(tracer, _as_tuple(callee), tuple(found), "each input")
         return [
             x.term.constant(0).broadcast_to(x.sizes)
             if g is None or not is_float(x.dtype)
             else _fitted(operand(tracer.recorder, g).converted(x.dtype), x, "a gradient")
-            for x, g in zip(given, _by_slot(callee.arguments, tuple(found), "each input"))
+            for x, g in zip(given, gradients + [None] * len(callee.unseen))
         ]
 
     return _traced(callee, node, "gradient", types, kinds, run)
@@ -75,7 +80,9 @@ def pullback(callee: Python, node: Node, types: Sequence[Type]) -> Graph:
 
 def batched(callee: Python, node: Node, length: Size, is_batched: Sequence[bool]) -> Graph | None:
     assert isinstance(op := node.op, ops.Call)
-    if not callee.definition.vmap or op.written or op.limits:
+    is_plain_copy = callee.is_marker and not _tracer.get().differentiating
+    has_rule = callee.definition.vmap and not (op.written or op.limits or callee.is_marker)
+    if not (has_rule or is_plain_copy):
         return None
     pairs = list(zip(node.operands, is_batched))
     types = [Type(x.dtype, (length, *x.shape) if flag else x.shape) for x, flag in pairs]
@@ -85,21 +92,23 @@ def batched(callee: Python, node: Node, length: Size, is_batched: Sequence[bool]
     kinds += [Kind.ARRAY] * len(op.outputs)
 
     def run(tracer: Tracer, given: list[Traced]) -> list[Term]:
-        axes = mapped(
-            lambda x: 0 if type(x) is Slot and is_batched[x.number] else None, callee.arguments
+        if is_plain_copy:
+            own = zip(given[: len(pairs)][::-1], given[len(pairs) :][::-1])
+            return [x.term.broadcast_to(like.sizes) for x, like in own][::-1]
+        axes = filled_for(
+            tracer,
+            _as_tuple(callee),
+            given,
+            lambda x: 0 if type(x) is Slot and is_batched[x.number] else None,
         )
         rule = lifted(tracer, callee.definition.vmap)
         found = tracer.call(rule, (axes, *_arguments(tracer, callee, given)), {})
         if not isinstance(found, tuple | list) or len(found) != 2:
             raise TypeError("it must return (output, out_axis)")
-        outputs, axes = _by_slot(callee.results, found[0], "each result"), concrete(found[1])
-        if not isinstance(axes, tuple | list | dict):
-            axes = mapped(lambda _: axes, callee.results)
+        outputs, axes = (_by_slot(tracer, callee.results, x, "each result") for x in found)
         return [
             _fitted(_batch_first(as_array(tracer.recorder, x).term, axis, like), like, "a result")
-            for x, axis, like in zip(
-                outputs, _by_slot(callee.results, axes, "each result"), given[len(pairs) :]
-            )
+            for x, axis, like in zip(outputs, concrete(axes), given[len(pairs) :])
         ]
 
     graph = _traced(callee, node, "batching", types, kinds, run)
@@ -113,21 +122,26 @@ def _batch_first(x: Term, axis: int | None, like: Traced) -> Term:
     return x.transpose([order.pop(axis), *order])
 
 
+def _as_tuple(callee: Python) -> Inner:
+    return Inner(tuple, dict(enumerate(callee.arguments)), None)
+
+
 def _arguments(tracer: Tracer, callee: Python, given: list[Traced]) -> Any:
-    def stand_in(x: Any) -> Any:
-        return given[x.number] if type(x) is Slot else tracer.handle(x) if is_fixed(x) else x
-
-    return mapped(stand_in, callee.arguments)
+    return filled_for(tracer, _as_tuple(callee), given)
 
 
-def _by_slot(pattern: Any, tree: Any, what: str) -> list[Any]:
-    """What `tree` has in the place of each slot. A None stands for all below it."""
-    if tree is None or not isinstance(pattern, tuple | list | dict):
-        return [tree for x in leaves(pattern) if type(x) is Slot]
-    if not isinstance(tree, tuple | list | dict) or len(tree) != len(pattern):
+def _by_slot(tracer: Tracer, pattern: Any, tree: Any, what: str) -> list[Any]:
+    """What `tree` has in the place of each slot. A None or an int stands for all below it."""
+    if tree is None or type(pattern) is not Inner or (what == "each result" and type(tree) is int):
+        return [tree] * len(slots(pattern))
+    found = opened(tracer, tree)
+    if not found or found[1].keys() - pattern.children.keys():
         raise TypeError(f"it must give one value for {what}")
-    keys = pattern if isinstance(pattern, dict) else range(len(pattern))
-    return [x for key in keys for x in _by_slot(pattern[key], tree[key], what)]
+    given = found[1] | (found[2] if type(found[2]) is dict else {})  # a wrapper's field may be None
+    if pattern.children.keys() - given.keys():
+        raise TypeError(f"it must give one value for {what}")
+    parts = (_by_slot(tracer, x, given[key], what) for key, x in pattern.children.items())
+    return [*(x for part in parts for x in part), *[None] * len(slots(pattern.static))]
 
 
 def _fitted(x: Term, like: Traced, what: str) -> Term:
@@ -160,20 +174,37 @@ def _traced(
         formals.append(Traced(tracer.recorder, Storage(root, layout)))
 
     def call() -> list[Traced]:
-        with blaming(rule, callee.name):
+        with blaming(rule, callee.name), tracer.changes.barring(f"A rule of {callee.name}"):
             return [new(x.emit(ops.Copy(), x)) for x in run(tracer, formals)]
 
     inner = isolate(tracer, f"{callee.name}_{rule}", formals, call)
-    if inner.closed_over:
-        error = RefcompError(
-            f"The {rule} rule of the op {callee.name} uses an array or a float from outside.",
-            "Make that an argument of the op.",
-            node.location,
-        )
-        if tracer.outside.symbols.sources and tracer.strategy.dynamic is not False:
-            tracer.strategy.specialise(error)  # it may be a number that follows from a size
-            raise Retrace
-        raise error
-    back: dict[Atom, Size] = {twin: Affine.of(x) for x, twin in twins.items()}
     graph = replace(inner.graph, outputs=inner.graph.outputs[: len(inner.leaves)])
+    if inner.closed_over:
+        graph = _without_closure(tracer, callee, graph, len(formals), len(node.operands))
+    back: dict[Atom, Size] = {twin: Affine.of(x) for x, twin in twins.items()}
     return Cloner(sizes=back).graph(graph)
+
+
+def _without_closure(tracer: Tracer, callee: Python, graph: Graph, count: int, end: int) -> Graph:
+    """An outside number becomes a constant, and an outside array one more operand of the op."""
+    known = dict(zip(callee.unseen, graph.inputs[end - len(callee.unseen) :]))
+    inputs = {x.value: x for x in tracer.outside.inputs.values()}
+    read = tracer.strategy.read_by_rules.setdefault(callee.definition, [])
+    builder, missing = Builder(graph.location), []
+    for value in (x for x in graph.inputs[count:] if x not in known):
+        if not (given := inputs.get(value)) or any(given.example is x for x, _ in read):
+            raise RefcompError(
+                f"A rule of the op {callee.name} uses an array that the function has computed.",
+                "Make that an argument of the op.",
+            )
+        if value.type.kind is Kind.ARRAY:
+            missing.append((given.example, given.source))
+        else:
+            tracer.outside.guard_value(given.source, given.example)
+            known[value] = builder.add(ops.Constant.of(given.example, value.dtype))
+    if missing:
+        read += missing
+        raise Retrace
+    own = graph.inputs[:count]
+    outputs = Cloner().inline(builder, graph, [*own, *(known[x] for x in graph.inputs[count:])])
+    return replace(graph, inputs=own, nodes=tuple(builder.nodes), outputs=outputs)

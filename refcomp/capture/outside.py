@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from refcomp.capture.containers import is_namedtuple
 from refcomp.capture.objects import (
     Function,
     Instance,
@@ -36,6 +35,7 @@ from refcomp.numpy_api.traced import HostScalar, Storage, Traced, specialised
 from refcomp.runtime import devices
 from refcomp.shapes.affine import GREATEST, LEAST, Size, hint, lone_atom
 from refcomp.shapes.environment import Relation
+from refcomp.trees import is_namedtuple
 
 if TYPE_CHECKING:
     from refcomp.capture.tracer import Tracer
@@ -262,6 +262,9 @@ class Outside:
             return value
         if cls is slice:
             return slice(*(self.read(value, source, end) for end in ("start", "stop", "step")))
+        if cls is types.MethodType and type(value.__self__).__module__.startswith("numpy.random"):
+            self.guard("{}.__func__ is {}", source, value.__func__)
+            return self.tracer.attribute(self.read(value, source, "__self__"), value.__name__)
         if cls is types.MethodType:
             return Method(*(self.read(value, source, part) for part in ("__func__", "__self__")))
         if cls in _COPIED or is_namedtuple(cls):

@@ -9,14 +9,18 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from refcomp import trees
-from refcomp.capture.containers import MAPPINGS, contents_of, is_namedtuple
+from refcomp.capture.containers import MAPPINGS
 from refcomp.capture.escapes import arrays_in
 from refcomp.capture.objects import Function, Instance, Method, StandIn
 from refcomp.capture.state import reachable
+from refcomp.capture.targets import contents_of
 from refcomp.errors import RefcompError
-from refcomp.ir.types import is_float
-from refcomp.numpy_api.traced import Traced
+from refcomp.ir.types import Kind, is_float
+from refcomp.numpy_api.traced import HostScalar, Traced
+from refcomp.trees import is_namedtuple
 
 if TYPE_CHECKING:
     from refcomp.capture.tracer import Tracer
@@ -25,9 +29,15 @@ if TYPE_CHECKING:
 def children_of(tracer: Tracer, x: Any) -> tuple[type, dict[Any, Any]] | None:
     """The class and the parts of a container, or of a plain object."""
     cls = tracer.type_of(x) if isinstance(x, Instance | tuple) else type(x)
-    if isinstance(x, Instance) and not issubclass(cls, MAPPINGS):
-        if x._source and dataclasses.is_dataclass(cls) and hasattr(cls, "__slots__"):
-            return cls, {f.name: tracer.attribute(x, f.name) for f in dataclasses.fields(cls)}
+    if isinstance(x, Instance) and not issubclass(cls, MAPPINGS) and cls is not list:
+        is_tree = dataclasses.is_dataclass(cls) or trees.is_wrapper(cls)
+        if x._source and is_tree and (slots := trees.slot_names(cls)):
+            own = (
+                tracer.containers.whole(tracer.attribute(x, "__dict__"))
+                if cls.__dictoffset__
+                else {}
+            )
+            return cls, {name: tracer.attribute(x, name) for name in slots} | own
         if x._source and not (cls.__new__ is object.__new__ and hasattr(x._real, "__dict__")):
             return None
         x = tracer.attribute(x, "__dict__")
@@ -82,25 +92,40 @@ class Outline:
         return Outline(self.cls, children, change(self.other) if is_static else self.other)
 
 
-def opened(tracer: Tracer, tree: Any) -> tuple[type, dict[Any, Any], Any] | None:
-    """The class, the children and the rest of an inner node of a tree."""
+def opened(tracer: Tracer, tree: Any, floats: bool = False) -> trees.Opened | None:
+    """As `trees.opened`. With `floats`, a wrapper's other arrays are not among its children."""
     cls = tracer.type_of(tree)
     if functions := trees.registered(cls):
         children, static = tracer.call(lifted(tracer, functions[0]), (tree,), {})
         return cls, dict(enumerate(children)), static
     if tree is None:
         return cls, {}, None
-    is_tree = issubclass(cls, tuple | list | dict) or dataclasses.is_dataclass(cls)
+    has_fields = dataclasses.is_dataclass(cls) or trees.is_wrapper(cls)
+    is_tree = has_fields or issubclass(cls, tuple | list | dict)
     if not (is_tree and (found := children_of(tracer, tree))):
         return None
-    if not dataclasses.is_dataclass(cls):
+    if not has_fields:
         return *found, None
     rest = found[1]
-    fields = {f.name: rest.pop(f.name) for f in dataclasses.fields(cls) if f.name in rest}
+    if dataclasses.is_dataclass(cls):
+        names = [field.name for field in dataclasses.fields(cls) if field.name in rest]
+    else:
+        names = [name for name, x in rest.items() if _holds_arrays(tracer, x, floats)]
+    fields = {name: rest.pop(name) for name in names}
     return cls, fields, rest or None
 
 
-def _closed(tracer: Tracer, cls: type, children: dict[Any, Any], static: Any) -> Any:
+def _holds_arrays(tracer: Tracer, tree: Any, floats: bool) -> bool:
+    """A Python number counts only if it is computed."""
+    for x in flatten(tracer, tree)[0]:
+        is_setting = isinstance(x, HostScalar) and x.kind is Kind.PYTHON
+        if isinstance(x, Traced | np.generic) and not is_setting:
+            if is_float(x.dtype) or not floats:
+                return True
+    return False
+
+
+def closed(tracer: Tracer, cls: type, children: dict[Any, Any], static: Any) -> Any:
     if functions := trees.registered(cls):
         return tracer.call(lifted(tracer, functions[1]), (static, list(children.values())), {})
     return (
@@ -114,17 +139,21 @@ def lifted(tracer: Tracer, function: Any) -> Any:
     return tracer.outside.lift(function, tracer.outside.source("{}", function))
 
 
-def outline(tracer: Tracer, tree: Any, number: Callable[[Any], Any]) -> Outline:
-    if (found := opened(tracer, tree)) is None:
+def outline(
+    tracer: Tracer, tree: Any, number: Callable[[Any], Any], floats: bool = False
+) -> Outline:
+    if (found := opened(tracer, tree, floats)) is None:
         return Outline(None, {}, number(tree))
-    return Outline(found[0], {k: outline(tracer, x, number) for k, x in found[1].items()}, found[2])
+    return Outline(
+        found[0], {k: outline(tracer, x, number, floats) for k, x in found[1].items()}, found[2]
+    )
 
 
 def from_outline(tracer: Tracer, shape: Outline, leaves: Iterator[Any]) -> Any:
     if shape.cls is None:
         return next(leaves)
     children = {key: from_outline(tracer, child, leaves) for key, child in shape.children.items()}
-    return _closed(tracer, shape.cls, children, shape.other)
+    return closed(tracer, shape.cls, children, shape.other)
 
 
 def in_outline_order(
@@ -133,7 +162,11 @@ def in_outline_order(
     """Each leaf of a tree of that structure, with the outline's number for it."""
     if shape.cls is None:
         return [(tree, shape.other)]
-    if (found := opened(tracer, tree)) is None or found[1].keys() != shape.children.keys():
+    found = opened(tracer, tree)
+    if found and trees.is_wrapper(found[0]) and not trees.registered(found[0]):
+        fields = found[1] | (found[2] or {})  # of which the outline knows the ones that count
+        found = found[0], {k: x for k, x in fields.items() if k in shape.children}, None
+    if found is None or found[1].keys() != shape.children.keys():
         raise RefcompError(
             f"{what} must have the structure of {whose}.", "Give a value for each array in that."
         )
@@ -141,10 +174,10 @@ def in_outline_order(
     return [leaf for pair in pairs for leaf in in_outline_order(tracer, *pair, what, whose)]
 
 
-def flatten(tracer: Tracer, tree: Any) -> tuple[list[Any], Rebuild]:
+def flatten(tracer: Tracer, tree: Any, floats: bool = False) -> tuple[list[Any], Rebuild]:
     """The leaves other than None, and what makes the same tree of others."""
     leaves: list[Any] = []
-    shape = outline(tracer, tree, leaves.append)
+    shape = outline(tracer, tree, leaves.append, floats)
     return leaves, lambda given: from_outline(tracer, shape, iter(given))
 
 

@@ -191,7 +191,7 @@ class PythonLoop:
         """The next item is taken though the loop may be over, which must not show."""
         if isinstance(self.items, list | tuple | range | dict | Counted | Traced):
             return next(items, ANYTHING)
-        state, position = State([self.frame.scope]), len(self.recorder.nodes)
+        state, position = State(self.tracer, [self.frame.scope]), len(self.recorder.nodes)
         item = next(items, ANYTHING)
         has_effects = any(node.op.has_effect for node in self.recorder.nodes[position:])
         if state.leave() or has_effects or isinstance(self.items, types.GeneratorType):

@@ -8,8 +8,7 @@ from __future__ import annotations
 
 import collections
 import enum
-import types
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -18,7 +17,7 @@ from refcomp.capture.objects import Handle, Instance
 from refcomp.capture.outside import InputStorage, ScalarInput
 from refcomp.capture.pullbacks import TracedPullback
 from refcomp.capture.sources import Source, listed
-from refcomp.capture.tracer import Tracer
+from refcomp.capture.targets import cannot_replay
 from refcomp.errors import RefcompError
 from refcomp.ir.graph import Value, map_sizes, sizes_in
 from refcomp.ir.layout import Layout
@@ -26,6 +25,10 @@ from refcomp.ir.steps import Broadcast, Steps, apply_steps, view_layout
 from refcomp.ir.types import Kind
 from refcomp.numpy_api.traced import HostScalar, RunTimeInt, StaleCopy, Storage, Traced
 from refcomp.shapes.affine import Affine, Size, Variable, evaluate, is_backed, is_static, variables
+from refcomp.trees import instance_with
+
+if TYPE_CHECKING:
+    from refcomp.capture.tracer import Tracer
 
 OUTPUTS = Source("run_the_graph()")  # bound by whoever runs the graph
 
@@ -40,6 +43,8 @@ class Results:
         self._built: dict[int, Any] = {}
         self._positions: dict[Source, int] = {}
         self._viewed: set[Source] = set()
+        self._storing = ""  # the outside place that is being given a value
+        self._alive: list[Any] = []  # so that no id in `_built` is used again
 
     @property
     def paddable(self) -> tuple[int, ...]:
@@ -52,17 +57,25 @@ class Results:
         if x is None or x is ... or isinstance(x, _IMMUTABLE):
             return x
         if id(x) not in self._built:
+            self._alive.append(x)
             self._built[id(x)] = self._tracer.outside.origin(x) or self._build(x)
         return self._built[id(x)]
 
+    def stored(self, x: Any, place: str) -> Any:
+        """`build`, for what is assigned to outside state."""
+        self._storing = place
+        return self.build(x)
+
     def _build(self, x: Any) -> Any:
         cls = type(x)
+        if self._storing and self._tracer.containers.is_frozen(x):
+            raise cannot_replay(self._storing, "which object it gets depends on array values")
         if isinstance(x, ScalarInput):
             return x.source
         if isinstance(x, HostScalar):
             return x.example
         if isinstance(x, RunTimeInt):
-            return self._integer(x.as_size())
+            return self.integer(x.as_size())
         if isinstance(x, Traced):
             return self._array(x)
         if isinstance(x, TracedPullback):
@@ -78,11 +91,15 @@ class Results:
         if cls in (dict, collections.OrderedDict):
             pairs = [Source("({}, {})", (self.build(k), self.build(v))) for k, v in x.items()]
             return listed("{}([*])", [cls, *pairs])
+        if cls is collections.deque:
+            return Source("{}({}, {})", (cls, self.build(list(x)), x.maxlen))
         if isinstance(x, tuple) and hasattr(x, "_make"):
             return listed("{}._make([*])", [self._tracer.type_of(x), *map(self.build, x)])
         if isinstance(x, Instance):
             return Source("{}({}, {})", (instance_with, x._class, self._build(x._fields)))
         name = self._tracer.type_of(x).__name__
+        if self._storing:
+            raise cannot_replay(self._storing, f"a {name} that is made here cannot be stored")
         raise RefcompError(
             f"A compiled function cannot return a {name}.",
             "Return arrays and numbers, in tuples, lists, dicts or dataclasses.",
@@ -102,10 +119,10 @@ class Results:
         self._viewed.add(base)
         if not (used := tuple(variables(*sizes_in(steps)))):
             return Source("{}({}, {})", (view_of, base, steps))
-        numbers = listed("(*)", [self._integer(Affine.of(variable)) for variable in used])
+        numbers = listed("(*)", [self.integer(Affine.of(variable)) for variable in used])
         return Source("{}({}, {}({}, {}, {}))", (view_of, base, with_numbers, steps, used, numbers))
 
-    def _integer(self, size: Size) -> Any:
+    def integer(self, size: Size) -> Any:
         if isinstance(size, int) or is_backed(size):
             return (
                 size if isinstance(size, int) else self._tracer.outside.symbols.source("{}", size)
@@ -157,7 +174,7 @@ class Results:
         source = self._output(storage.root, storage.layout)
         for (given, steps), flag in storage.links.items():
             theirs = self._view(self._base(given), steps) if steps else self._base(given)
-            source = Source("({} if {} else {})", (theirs, self._integer(flag), source))
+            source = Source("({} if {} else {})", (theirs, self.integer(flag), source))
         return source
 
 
@@ -177,10 +194,3 @@ def view_of(base: Any, steps: Steps) -> Any:
         raise RefcompError("This view of a device array would need a copy.", "Return a .copy().")
     writeable = base.writeable and not any(isinstance(step, Broadcast) for step in steps)
     return base.restride(layout.offset * size, layout.shape, layout.byte_strides(size), writeable)
-
-
-def instance_with(cls: type, fields: dict[str, Any]) -> Any:
-    instance = cls() if cls is types.SimpleNamespace else object.__new__(cls)
-    for name, value in fields.items():
-        object.__setattr__(instance, name, value)
-    return instance

@@ -164,7 +164,9 @@ def _traced_alone(
     ]
     region.define(*(recorder.adopt(value, Layout.dense(value.shape)) for value in inputs))
     given = [Traced(recorder, Storage(value, Layout.dense(value.shape))) for value in inputs]
-    block = trace_block(tracer, State([fn]), region, lambda: combine(given[:count], given[count:]))
+    block = trace_block(
+        tracer, State(tracer, [fn]), region, lambda: combine(given[:count], given[count:])
+    )
     outputs = [term.value for term in block.changes.pop(VALUE, [])]
     graph = recorder.close(region, "combine", [*inputs, *region.taken(outputs)], outputs)
     if block.has_raised:

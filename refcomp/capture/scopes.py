@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import builtins
-import contextlib
 from dataclasses import dataclass, field
 from typing import Any
 
-from refcomp.capture.objects import ANYTHING, MISSING, Function, Perhaps, Refusal, writes_outside
+from refcomp.capture.objects import ANYTHING, MISSING, Function, Perhaps, Refusal
+from refcomp.capture.targets import Holder
 from refcomp.shapes.environment import Relation
+
+_CONTENTS = "cell_contents"
 
 
 @dataclass(frozen=True)
@@ -17,31 +19,56 @@ class OuterScope:
 
     function: Function
 
-    def load(self, name: str) -> Any:
+    def _cell(self, name: str) -> Holder | None:
         real, outside = self.function._real, self.function._tracer.outside
         if name not in real.__code__.co_freevars:
-            return self.load_global(name)
-        assert real.__closure__
+            return None
         position = real.__code__.co_freevars.index(name)
-        cell = outside.source("{}.__closure__[{}]", self.function._source, position, name=name)
-        if is_empty(real.__closure__[position]):
-            outside.guard("{}({})", is_empty, cell)
+        source = outside.source("{}.__closure__[{}]", self.function._source, position, name=name)
+        return Holder(real.__closure__[position], source)
+
+    def _globals(self) -> Holder:
+        function, outside = self.function, self.function._tracer.outside
+        source = outside.attribute(function._source, "__globals__", "globals()")
+        return Holder(function._real.__globals__, source)
+
+    def load(self, name: str) -> Any:
+        if (cell := self._cell(name)) is None:
+            return self.load_global(name)
+        tracer = self.function._tracer
+
+        def original() -> Any:
+            if is_empty(cell.real):
+                tracer.outside.guard("{}({})", is_empty, cell.source)
+                return MISSING
+            source = tracer.outside.attribute(cell.source, _CONTENTS, name)
+            return tracer.outside.lift(cell.real.cell_contents, source)
+
+        if (value := tracer.changes.read(cell, _CONTENTS, original)) is MISSING:
             raise NameError(f"cannot access free variable {name!r}: it has no value yet")
-        return outside.lift(
-            real.__closure__[position].cell_contents, outside.attribute(cell, "cell_contents", name)
-        )
+        return value
 
     def load_global(self, name: str) -> Any:
-        real, outside = self.function._real, self.function._tracer.outside
-        names = outside.attribute(self.function._source, "__globals__", "globals()")
-        if name in real.__globals__:
-            return outside.lift(
-                real.__globals__[name], outside.source("{}[{}]", names, name, name=name)
-            )
-        outside.guard("{} not in {}", name, names)
+        tracer, names = self.function._tracer, self._globals()
+        outside = tracer.outside
+
+        def original() -> Any:
+            if name not in names.real:
+                outside.guard("{} not in {}", name, names.source)
+                return MISSING
+            source = outside.source("{}[{}]", names.source, name, name=name)
+            return outside.lift(names.real[name], source)
+
+        if (value := tracer.changes.read(names, name, original)) is not MISSING:
+            return value
         if not hasattr(builtins, name):
             raise NameError(f"name {name!r} is not defined")
         return outside.lift(getattr(builtins, name), outside.attribute(builtins, name, name))
+
+    def store(self, name: str, value: Any, is_global: bool) -> None:
+        cell = None if is_global else self._cell(name)
+        place = (cell, _CONTENTS) if cell else (self._globals(), name)
+        self.function._tracer.changes.write(*place, value, name)
 
 
 def is_empty(cell: Any) -> bool:
@@ -90,13 +117,11 @@ class Scope:
 
     def store(self, name: str, value: Any) -> None:
         """Assign, or with MISSING delete."""
-        if (owner := self._owner(name)) is None or name in owner.global_names:
-            with contextlib.suppress(NameError):
-                if self.load(name) is value:  # as after `array += 1`
-                    return
-            raise writes_outside(f"the variable {name}")
         if value is MISSING:
             self.load(name)
+        if (owner := self._owner(name)) is None or name in owner.global_names:
+            self.outer.store(name, value, is_global=owner is not None)
+        elif value is MISSING:
             del owner.values[name]
         else:
             owner.values[name] = value

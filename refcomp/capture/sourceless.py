@@ -11,8 +11,9 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
-from refcomp.capture.objects import Function, Handle, Instance, StandIn, Super, writes_outside
+from refcomp.capture.objects import Function, Handle, Instance, StandIn, Super
 from refcomp.capture.scopes import OuterScope, is_empty
+from refcomp.capture.targets import cannot_replay
 from refcomp.errors import Location, RefcompError
 
 _GET_SOURCE = "Define the function in a file or a notebook, where its source can be read."
@@ -48,10 +49,13 @@ def rebound(function: Function, defaults: Any, keyword_defaults: Any) -> types.F
             cause = f"{real.__qualname__}() cannot be traced."
             raise RefcompError(cause, "Call it outside the compiled function.")
         raise error
+    closure = dict(zip(real.__code__.co_freevars, real.__closure__ or ()))
     cells = tuple(
         types.CellType() if is_empty(cell) else types.CellType(scope.load(name))
-        for name, cell in zip(real.__code__.co_freevars, real.__closure__ or ())
+        for name, cell in closure.items()
     )
+    for name, cell in closure.items():
+        function._tracer.changes.copy_cell(cell, f"the variable {name}")
     result = types.FunctionType(real.__code__, TracedGlobals(scope), real.__name__, defaults, cells)
     result.__kwdefaults__ = keyword_defaults
     function._tracer.has_sourceless = True
@@ -76,7 +80,9 @@ def _obstacle(
     action, _, place = this.opname.partition("_")
     if action in ("STORE", "DELETE"):
         if place == "GLOBAL" or (place == "DEREF" and this.argval in outer_names):
-            return writes_outside(f"the variable {this.argval}")
+            return cannot_replay(
+                f"the variable {this.argval}", "the function has no source, or yields"
+            )
     is_singleton = before.opname == "LOAD_CONST" or "_HAS_DEFAULT_FACTORY" in str(before.argval)
     if this.opname == "IS_OP" and not is_singleton:
         what = "`is`, other than with None, True or False,"

@@ -30,6 +30,19 @@ class Source:
     def __str__(self) -> str:
         return self.name
 
+    @property
+    def path(self) -> list[Source]:
+        """Itself, what it is read from, and so on."""
+        found = [self]
+        while holder := next((x for x in found[-1].parts if isinstance(x, Source)), None):
+            found.append(holder)
+        return found
+
+    @property
+    def is_fixed(self) -> bool:
+        """Not where a key on the way to it is itself read on each call."""
+        return all(sum(isinstance(x, Source) for x in each.parts) < 2 for each in self.path)
+
 
 class Stage(enum.IntEnum):
     """The order of the guards on the arguments. Those that tracing meets later come after."""
@@ -85,6 +98,16 @@ class Script:
             elif id(pending.pop()) not in self._names:
                 self.bind(top)
         return self._names[id(part)]
+
+    def run(self, statements: Sequence[Source]) -> None:
+        """All their parts come first, since a statement may change what a part reads."""
+        self.lines += list(map(self.expression, statements))
+
+    def sequel(self) -> Script:
+        """One that starts with this one's variables."""
+        other = Script()
+        other.namespace, other._names = dict(self.namespace), dict(self._names)
+        return other
 
     def expression(self, source: Source) -> str:
         return source.code.format(*map(self.name, source.parts))

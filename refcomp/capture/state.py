@@ -11,12 +11,16 @@ import functools
 import gc
 import types
 from collections.abc import Iterable
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from refcomp.capture.objects import MISSING, Instance, Method, Perhaps, Refusal, StandIn, Super
 from refcomp.capture.scopes import Scope
+from refcomp.capture.targets import contents_of
 from refcomp.errors import RefcompError
 from refcomp.numpy_api.traced import Foreign
+
+if TYPE_CHECKING:
+    from refcomp.capture.tracer import Tracer
 
 Slot: TypeAlias = tuple[int, Any]  # a container's id, and a key
 Slots: TypeAlias = dict[Slot, Any]
@@ -41,6 +45,14 @@ class Reaches:
 
     def reached(self) -> Iterable[Any]:
         raise NotImplementedError
+
+
+class Overlay(dict[Any, Any]):
+    """A table in which an absent key has the value that is `below` it, if it has been read."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.below: dict[Any, Any] = {}
 
 
 def reachable(roots: Iterable[Any]) -> dict[int, Any]:
@@ -81,12 +93,13 @@ def _parts(x: Any) -> Iterable[Any] | None:
 
 
 class State:
-    def __init__(self, roots: Iterable[Any]) -> None:
-        self.objects = reachable(roots)
+    def __init__(self, tracer: Tracer, roots: Iterable[Any]) -> None:
+        self._changes = tracer.changes
+        self.objects = reachable([*roots, tracer.changes])
         found = self.objects.values()
         self.scopes = {id(x.values) for x in found if isinstance(x, Scope)}
         self._containers = {id(x): x for x in found if isinstance(x, dict | list)}
-        self._fixed = [(x, _contents(x)) for x in found if isinstance(x, _FIXED)]
+        self._fixed = [(x, contents_of(x)) for x in found if isinstance(x, _FIXED)]
         self._iterators: list[Slot] = []
         for x in found:  # how far an iterator has gone cannot be put back
             if id(x) in self.scopes:
@@ -96,7 +109,21 @@ class State:
         self._before = {key: _items(x) for key, x in self._containers.items()}
 
     def __getitem__(self, slot: Slot) -> Any:
-        return self._before[slot[0]].get(slot[1], MISSING)
+        below = self._changes.assigned.below if self.is_outside(slot) else {}
+        return self._before[slot[0]].get(slot[1], below.get(slot[1], MISSING))
+
+    def is_outside(self, slot: Slot) -> bool:
+        return slot[0] == id(self._changes.assigned)
+
+    def _adopt_mirrors(self) -> None:
+        """An outside container that was first met meanwhile has been there all along."""
+        for mirror in self._changes.mirrors.values():
+            if (key := id(mirror.now)) not in self.objects:
+                self.objects[key] = mirror.now
+                if isinstance(mirror.now, _FIXED):
+                    self._fixed.append((mirror.now, contents_of(mirror.before)))
+                else:
+                    self._containers[key], self._before[key] = mirror.now, _items(mirror.before)
 
     def hide_iterators(self) -> None:
         self.apply(dict.fromkeys(self._iterators, Refusal(_iterator_refusal())))
@@ -104,6 +131,7 @@ class State:
     def leave(self) -> Slots:
         """Put everything back, and give what had changed."""
         changes: Slots = {}
+        self._adopt_mirrors()
         for key, container in self._containers.items():
             before, now = self._before[key], _items(container)
             for name in {**before, **now}:
@@ -116,7 +144,7 @@ class State:
                 raise _cannot_change("The order of a dict")
             _fill(container, before)
         for x, contents in self._fixed:
-            if list(map(id, _contents(x))) != list(map(id, contents)):
+            if list(map(id, contents_of(x))) != list(map(id, contents)):
                 is_cell = isinstance(x, types.CellType)
                 raise _cannot_change(
                     "A nonlocal of a function without source"
@@ -133,6 +161,9 @@ class State:
             _fill(self._containers[key], items)
 
     def kind_of(self, slot: Slot) -> str:
+        for mirror in self._changes.mirrors.values():
+            if id(mirror.now) == slot[0]:
+                return f"{type(mirror.now).__name__} ({mirror.holder.source})"
         is_fields = any(
             getattr(x, "_fields", None) is self._containers[slot[0]]
             for x in self.objects.values()
@@ -147,10 +178,6 @@ def _is_iterator(x: Any) -> bool:
 
 def _items(container: Any) -> dict[Any, Any]:
     return dict(container.items() if isinstance(container, dict) else enumerate(container))
-
-
-def _contents(x: Any) -> list[Any]:
-    return gc.get_referents(x) if isinstance(x, types.CellType) else list(x)
 
 
 def _fill(container: Any, items: dict[Any, Any]) -> None:

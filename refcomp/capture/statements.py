@@ -182,7 +182,7 @@ class Frame(Branching):
         if isinstance(old, list) and isinstance(operand, Traced) and isinstance(node.op, ast.Mult):
             operand = operand.concrete()  # or else Python would ask the operand, and get a new list
         new = self.apply(node, in_place, old, operand)
-        self.tracer.containers.require_unchanged(old)
+        self.tracer.containers.after_use(old)
         store(new)
 
     def matches(self, pattern: ast.pattern, value: Any) -> bool:

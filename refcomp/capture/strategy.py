@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import ast
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -26,6 +27,7 @@ class History:
 
     seen: list[dict[str, int]] = field(default_factory=list)  # by what the user calls each
     written: list[Array] = field(default_factory=list)  # outside arrays, which cannot be frozen
+    changed_lists: set[str] = field(default_factory=set)  # these are first tried item by item
 
     def writes_to(self, array: Array) -> bool:
         return any(np.may_share_memory(array, other) for other in self.written)
@@ -52,6 +54,9 @@ class Strategy:
     unrolled: dict[ast.AST, RefcompError] = field(default_factory=dict)
     unrolls_all: bool = False
     unending: set[ast.AST] = field(default_factory=set)  # even then, these stay
+    whole: set[int] = field(default_factory=set)  # outside containers that need a mirror, by id
+    # For a custom op, the outside arrays that its rules read, each with its source.
+    read_by_rules: dict[Any, list[tuple[Any, Any]]] = field(default_factory=dict)
 
     notes: list[str] = field(default_factory=list)  # why it has had to give something up
 

@@ -173,8 +173,6 @@ class Symbols:
         return len(strategy.derived) + len(strategy.multiples) > before
 
 
-def is_in_arguments(source: Any) -> bool:
+def is_in_arguments(source: Source) -> bool:
     """Globals and closures hold weights and settings, which are specialised until they change."""
-    while isinstance(source, Source) and source.parts:
-        source = next((part for part in source.parts if isinstance(part, Source)), None)
-    return source is ARGS or source is KWARGS
+    return source.path[-1] in (ARGS, KWARGS)

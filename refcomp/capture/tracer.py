@@ -14,7 +14,8 @@ from typing import Any
 
 import numpy as np
 
-from refcomp.capture import attributes, calls, sourceless
+from refcomp.capture import assignment, attributes, calls, replay, sourceless, wrappers
+from refcomp.capture.changes import Changes
 from refcomp.capture.containers import Containers
 from refcomp.capture.objects import (
     Function,
@@ -51,12 +52,16 @@ class Tracer:
         self.recorder.specialises_sizes = strategy.dynamic is False
         self.outside = Outside(self)
         self.containers = Containers(self)
+        self.changes = Changes(self)
+        self.has_notes = False  # of changes, for errors
+        self.recorder.before_error = functools.partial(replay.note_changes, self)
+        self.recorder.overridden = functools.partial(wrappers.overridden, self)
         self.recorder.namespace = self.handle(np)
         self.inlined: dict[int, Callable[..., Any]] = {}  # by the id of the stand-in
         self.has_sourceless = False
         self.line = self.last_return = location  # of the interpreter
         self.assigned: dict[Slot, Location] = {}  # where each variable got its value
-        self.held: list[Any] = []  # the scopes of the calls in progress, and the like
+        self.held: list[Any] = [self.changes]  # the scopes of the calls in progress, and the like
         self.is_returning = False  # the side of a branch that has just been traced
         self.differentiating: list[Region] = []  # the functions that are, outermost first
         self.partitions: list[str] = []
@@ -67,7 +72,7 @@ class Tracer:
 
     call = calls.call
     attribute = attributes.get_attribute
-    set_attribute = attributes.set_attribute
+    set_attribute = assignment.set_attribute
     call_special = attributes.call_special
     class_member = attributes.class_member
 

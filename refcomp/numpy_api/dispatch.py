@@ -51,6 +51,9 @@ def is_erf(function: Any) -> bool:
 
 def call(recorder: Recorder, function: Function, args: tuple[Any, ...], kwargs: Any) -> Any:
     args, kwargs = tuple(map(_unwrapped, args)), {k: _unwrapped(x) for k, x in kwargs.items()}
+    if any(isinstance(x, Foreign) for x in leaves((args, kwargs))):
+        if (result := recorder.overridden(function, args, kwargs)) is not NotImplemented:
+            return result
     takes_scalars = isinstance(function, np.ufunc) or is_scalar_type(function)
     if takes_scalars and not kwargs and all(map(is_on_host, args)):
         return on_host(function, *args)

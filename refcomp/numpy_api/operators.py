@@ -62,6 +62,8 @@ def _operate(name: str, ufunc: Any, self: Traced, *operands: Any, out: Any = Non
             and (self.kind is Kind.PYTHON or x._has_operators())
         ):
             return NotImplemented
+    if any(isinstance(x, Foreign) for x in operands):
+        return call(self.recorder, ufunc, operands, {} if out is None else {"out": out})
     python_operator: Any = {"divmod": divmod, "pow": pow}.get(name) or getattr(
         operator, f"__{name}__"
     )
@@ -219,12 +221,22 @@ def _item_at(x: Any, *at: Any) -> Any:
     return python_scalars.to_python(x, item)
 
 
+def _strides(x: Traced) -> tuple[Any, ...]:
+    if x.sizes and not x.storage.has_sure_layout:
+        raise RefcompError(
+            "The strides of this array depend on a branch, a loop or a transform.",
+            "Take a .copy() of it first.",
+        )
+    return tuple(integer(x.recorder, n) for n in x.layout.byte_strides(x.dtype.itemsize))
+
+
 PROPERTIES: dict[str, Callable[[Any], Any]] = {
     "T": lambda x: x.transpose(),
     "mT": lambda x: np.matrix_transpose(x),
     "real": lambda x: x,
     "itemsize": lambda x: x.dtype.itemsize,
     "nbytes": lambda x: x.size * x.dtype.itemsize,
+    "strides": _strides,
     "item": lambda x: functools.partial(_item_at, x),
     "tolist": lambda x: (
         lambda: [row.tolist() for row in x] if x.sizes else python_scalars.to_python(x, item)

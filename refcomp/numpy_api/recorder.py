@@ -46,6 +46,7 @@ class Region:
 
     is_loop: bool = False
     is_inlined: bool = False  # a function that is transformed
+    is_checkpoint: bool = False
     nodes: list[Node] = field(default_factory=list)
     defined: set[Value | Variable | None] = field(default_factory=set)
     facts: Facts = field(default_factory=Facts)
@@ -70,6 +71,8 @@ class Recorder(Builder):
         self.uncatchable = ""  # set inside `try`, where a run-time error could not be handled
         self.shapes = ShapeEnvironment()
         self.host_integer: Callable[[Size], Any] = lambda size: size  # a backed size's stand-in
+        self.before_error: Callable[[], None] = lambda: None  # ahead of what may raise
+        self.overridden: Callable[..., Any] = lambda *_: NotImplemented  # by the user's classes
         self.takes_variables = True  # whether the emitter does
         self.specialises_sizes = False
         self.regions = [Region(nodes=self.nodes)]
@@ -106,6 +109,8 @@ class Recorder(Builder):
         return result
 
     def add_effect(self, op: Op, *operands: Value) -> None:
+        if isinstance(op, ops.Check | ops.Raise):
+            self.before_error()
         super().add_effect(op, *operands)
         self._admit(node := self.nodes[-1])
         if isinstance(op, ops.Write | ops.WriteAt):
@@ -169,15 +174,15 @@ class Recorder(Builder):
             self.nodes = self.regions[-1].nodes
 
     @contextlib.contextmanager
-    def before_region(self) -> Iterator[None]:
-        """Record ahead of the branch or the loop that is being traced."""
-        inner = self.regions.pop()
+    def before_region(self, depth: int = -1) -> Iterator[None]:
+        """Record ahead of a branch or a loop that is being traced: by default the innermost."""
+        self.regions, inner = self.regions[:depth], self.regions[depth:]
         self.nodes = self.regions[-1].nodes
         try:
             yield
         finally:
-            self.regions.append(inner)
-            self.nodes = inner.nodes
+            self.regions += inner
+            self.nodes = inner[-1].nodes
 
     def require_dynamic(self) -> None:
         if not self.takes_variables:

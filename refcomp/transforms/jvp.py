@@ -59,7 +59,9 @@ class _Forward:
         ]
         if isinstance(node.op, ops.Call | ops.Rethrow):
             self.builder.nodes.append(node)
-            if any(sources):
+            if any(sources) and isinstance(node.op, ops.Call) and not node.op.callee.is_checked:
+                self.call(node)
+            elif any(sources):
                 self.calls[node.results[0]] = node
             elif not node.results and node.operands[0] in self.calls:
                 self.call(self.calls[node.operands[0]])

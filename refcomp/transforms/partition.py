@@ -38,7 +38,7 @@ class Partition:
 def partition(joint: Graph, primal: Graph, budget: Budget) -> Partition:
     """The joint graph's first inputs, outputs and effects are those of `primal`."""
     inputs, outputs = len(primal.inputs), len(primal.outputs)
-    planner = _Planner(joint, inputs, outputs, len(effects_in(primal.nodes)))
+    planner = _Planner(joint, primal)
     reasons = planner.fastest()
     fastest = [x for x in reasons if x in planner.producers]
     total = sum(map(nbytes, fastest))
@@ -102,8 +102,9 @@ def _cost(node: Node) -> float:
 
 
 class _Planner:
-    def __init__(self, joint: Graph, inputs: int, outputs: int, effects: int) -> None:
-        early, late = _split(joint, inputs, outputs, effects)
+    def __init__(self, joint: Graph, primal: Graph) -> None:
+        inputs, outputs = len(primal.inputs), len(primal.outputs)
+        early, late = _split(joint, primal)
         self.forward = replace(
             joint, inputs=joint.inputs[:inputs], nodes=early, outputs=joint.outputs[:outputs]
         )
@@ -262,16 +263,14 @@ def _read_across_products(graph: Graph) -> set[Value]:
     return found
 
 
-def _split(
-    joint: Graph, inputs: int, outputs: int, effects: int
-) -> tuple[tuple[Node, ...], tuple[Node, ...]]:
+def _split(joint: Graph, primal: Graph) -> tuple[tuple[Node, ...], tuple[Node, ...]]:
     """The nodes that the forward pass could run, and those that must wait for the backward pass."""
-    primal = replace(joint, outputs=joint.outputs[:outputs])
-    own = {x for node in remove_dead_nodes(primal).nodes for x in node.results}
-    waiting: set[object] = set(joint.inputs[inputs:])
+    own = {node.op for node in primal.nodes if isinstance(node.op, ops.Again)}
+    effects = len(effects_in(primal.nodes))
+    waiting: set[object] = set(joint.inputs[len(primal.inputs) :])
     early, late = [], []
     for node in joint.nodes:
-        is_repeat = isinstance(node.op, ops.Again) and node.result not in own
+        is_repeat = isinstance(node.op, ops.Again) and node.op not in own
         effects -= (count := len(effects_in([node])))
         is_backward_effect = count and effects < 0
         if (

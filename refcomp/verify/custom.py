@@ -109,11 +109,9 @@ def _dot(x: Any, y: Any) -> float:
 
 
 def _gradient(op: CustomOp, args: tuple[Any, ...], x: Any, weights: list[Any]) -> Any:
-    marks = tree_map(lambda leaf: leaf is x, args)
-
     def pulled(x: Any, args: Any, weights: Any) -> Any:
-        def call(x: Any) -> Any:
-            return _floats(op(*tree_map(lambda leaf, mark: x if mark else leaf, args, marks)))
+        def call(formal: Any) -> Any:
+            return _floats(op(*tree_map(lambda leaf: formal if leaf is x else leaf, args)))
 
         return vjp(call, x)[1](weights)[0]
 

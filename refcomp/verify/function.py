@@ -68,6 +68,12 @@ class Verified(Compiled[..., Any]):
                 f"verify runs the function several times, which would repeat {effects[0].name}.",
                 "Take that call out while you verify.",
             )
+        if self._traced.changes:
+            raise RefcompError(
+                "verify runs the function several times, which would repeat its changes to "
+                "outside variables, attributes or containers.",
+                "Verify the part that computes the new values.",
+            )
         return self._traced
 
     def _script(self, args: Any, kwargs: Any) -> Script | None:

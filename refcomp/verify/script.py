@@ -16,13 +16,13 @@ from typing import Any
 import numpy as np
 
 from refcomp.capture.capture import call_first
-from refcomp.capture.containers import is_namedtuple
 from refcomp.capture.objects import Transparent
 from refcomp.capture.syntax import find_definition, local_names
 from refcomp.ir.types import Array, is_bfloat16, is_supported
 from refcomp.names import Namer
 from refcomp.runtime import devices, transforms
 from refcomp.runtime.transforms import Transformed
+from refcomp.trees import is_namedtuple
 from refcomp.verify import memory
 
 MAX_OBJECTS = 30_000  # as many as a function may read

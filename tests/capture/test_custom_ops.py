@@ -337,7 +337,41 @@ def test_a_false_declaration_names_the_op_and_the_line(op, message, backend):
     np.testing.assert_array_equal(x, numbers(4))
 
 
-OUTSIDE = np.ones(4)
+def test_rules_read_arrays_and_floats_from_outside(backend):
+    weights, scale = np.ones(4), 2.0
+    op = made(
+        lambda x: x * weights * scale,
+        vjp=lambda i, o, g: g * weights * scale,
+        vmap=lambda axes, x: (x * weights * scale, 0),
+    )
+    step = rc.compile(rc.vmap(rc.grad(lambda x: op(x).sum())), backend=backend)
+    for scale in (2.0, 3.0):
+        weights += 1
+        np.testing.assert_array_equal(step(numbers(2, 4)), [weights * scale] * 2)
+
+
+@rc.custom_op(inline=True)
+def rounded(x, levels):
+    return {"value": np.round(x * levels) / levels, "is_positive": x > 0}
+
+
+@rounded.def_vjp
+def _(inputs, output, cotangent):
+    return cotangent["value"] * output["is_positive"], None
+
+
+@pytest.mark.parametrize("dynamic", [None, True])
+def test_an_inline_op_is_fused_and_has_its_own_gradient(backend, dynamic):
+    def loss(x):
+        return (rounded(x, 2)["value"] ** 2).sum()
+
+    x = numbers(3, 4) - 2.3
+    expected = 2 * np.round(x * 2) / 2 * (x > 0)
+    for f in (rc.grad(loss), rc.vmap(rc.grad(loss)), rc.grad(lambda x: rc.vmap(loss)(x).sum())):
+        compiled = rc.compile(f, backend=backend, dynamic=dynamic)
+        np.testing.assert_array_equal(compiled(x), expected)
+        assert "call rounded" not in compiled.explain(x).graphs["simplified"]
+    assert rc.jvp(loss, (x,), (np.ones_like(x),)) == (loss(x), expected.sum())
 
 
 @pytest.mark.parametrize(
@@ -347,7 +381,6 @@ OUTSIDE = np.ones(4)
         (made(lambda x: x + 1, mutates="x", vjp=lambda i, o, g: g), "writes to an argument"),
         (made(lambda x: x + 1, vjp=lambda i, o, g: g[1:]), "raised ValueError"),
         (made(lambda x: x + 1, vjp=lambda i, o, g: (g, g)), "one value for each input"),
-        (made(lambda x: x + 1, vjp=lambda i, o, g: g * OUTSIDE), "from outside"),
     ],
 )
 def test_a_gradient_that_cannot_be_had_is_refused(op, message):

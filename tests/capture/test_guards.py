@@ -220,12 +220,13 @@ def test_a_dict_used_whole_is_guarded_whole():
     compiles(function, *[(X, table) for table in tables])
 
 
-def test_arrays_in_a_dict_are_updated_in_place_but_the_dict_is_not():
+def test_arrays_in_a_dict_are_updated_in_place_and_numbers_replaced():
     def update(weights):
         weights["w"] -= 1
 
     same(update, ({"w": X},))
-    assert "weights" in refusal(update, {"w": 1.0}).cause
+    rc.compile(update, backend="numpy")(weights := {"w": 1.0})
+    assert weights == {"w": 0.0}
 
 
 @pytest.mark.parametrize("size", [6, 5])

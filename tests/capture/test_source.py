@@ -59,19 +59,15 @@ def test_a_function_without_source_is_guarded():
     "line",
     [
         "global count; count = 1",
-        "log.append(x)",
-        "log[:] = [x]",
-        "np.pi = 3",
-        "x += np.random.rand()",
         "x += 1 if x[0] > 0 else 2",
         "input(x)",
         "x += x.dtype.type is np.float64",
     ],
 )
 def test_without_source_a_refusal_still_comes_before_any_change(line):
-    names = typed(f"log = []\ndef f(x):\n    x += 1\n    {line}\n")
+    names = typed(f"log = []\ndef f(x):\n    x += 1\n    log.append(x)\n    {line}\n")
     assert refusal(names["f"], X.copy()).location.file == "<stdin>"
-    assert names["log"] == [] and "count" not in names and np.pi > 3
+    assert names["log"] == [] and "count" not in names
 
 
 @pytest.mark.parametrize("how", ["-c", "-"])

@@ -7,7 +7,7 @@ caught. So the writes that came first are committed just as they are for any oth
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -15,11 +15,12 @@ import numpy as np
 
 from refcomp.errors import RefcompError
 from refcomp.ir.graph import Graph, Node, Value
+from refcomp.ir.layout import Layout
 from refcomp.ir.ops.control import Control
 from refcomp.ir.ops.effects import Check, Write, WriteAt
 from refcomp.ir.steps import Steps, apply_steps
 from refcomp.ir.types import BOOL, Array, DType, Type
-from refcomp.shapes.affine import Size
+from refcomp.shapes.affine import Size, static
 
 Order = tuple[int, ...] | None  # the axes of a dense array from slowest to fastest, or any layout
 
@@ -31,6 +32,16 @@ class Callee:
 
     name: str
     is_effectful: bool
+    is_checked = True  # whether a `Rethrow` follows. If not, an exception ends the run at once.
+    is_marker = False  # its outputs are its last operands, and it is there only for its gradient
+    is_kernel = False  # a Triton kernel, which a GPU's program launches without Python
+    plain_body: Callable[..., Any] | None = (
+        None  # if there is one that takes the arrays as they are
+    )
+
+    def flattened(self, result: Any) -> Sequence[Any]:
+        """The outputs, from what `plain_body` has returned."""
+        raise NotImplementedError
 
     def __call__(self, arrays: list[Array]) -> Sequence[Any]:
         raise NotImplementedError
@@ -60,12 +71,14 @@ class Call(Control):
     """
 
     callee: Callee
-    arguments: tuple[tuple[int, Steps, Order, bool], ...]  # operand, view of it, order, is written
+    # Each is an operand, a view of that, how it must lie, and whether it is written.
+    arguments: tuple[tuple[int, Steps, Order | Layout, bool], ...]
     written: tuple[tuple[int, Order], ...]  # operands
     limits: tuple[tuple[Size, Size], ...]  # of each size that the body decides
     outputs: tuple[tuple[DType, tuple[Size | Unknown, ...]], ...]
     # Until functionalization: for each written operand, the order of its base.
     base_orders: tuple[Order, ...] = ()
+    numbers: tuple[Size, ...] = ()  # the callee gets these after the arrays
 
     @property
     def name(self) -> str:
@@ -111,25 +124,32 @@ class Call(Control):
     def run(self, operands: Sequence[Array]) -> list[Any]:
         """`(is_ok, *sizes, *outputs)`. The written operands are changed in place."""
         held = {k: _in_order(operands[k], order) for k, order in self.written}
-        arrays = []
+        arrays, homes = [], []
         for k, steps, order, is_written in self.arguments:
-            x = apply_steps(held[k], steps) if k in held else _in_order(operands[k], order)
+            home = apply_steps(held[k], steps) if k in held else operands[k]
+            x = _in_order(home, order) if k not in held or isinstance(order, Layout) else home
+            homes += [(home, x)] * (is_written and x is not home)
             # An effect may keep what it is given, and this memory will be used again.
             x = x.copy("K") if self.callee.is_effectful and k not in held else x.view()
             if not is_written:
                 x.setflags(write=False)
             arrays.append(x)
         try:
-            return self._checked(self.callee(arrays), arrays)
+            return self.checked(self.callee([*arrays, *map(np.array, self.numbers)]), arrays)
         except BaseException as error:
-            _caught.error = self._explained(error)
-            return [False, *(low for low, _ in self.limits), *[None] * len(self.outputs)]
+            return self.failed(error)
         finally:
-            for k, x in held.items():
-                if x is not operands[k]:
-                    operands[k][...] = x
+            for home, x in [*homes, *((operands[k], x) for k, x in held.items())]:
+                if x is not home:
+                    home[...] = x
 
-    def _checked(self, results: Sequence[Any], arrays: list[Array]) -> list[Any]:
+    def failed(self, error: BaseException) -> list[Any]:
+        if not self.callee.is_checked:
+            raise error
+        _caught.error = self._explained(error)
+        return [False, *(low for low, _ in self.limits), *[None] * len(self.outputs)]
+
+    def checked(self, results: Sequence[Any], arrays: list[Array]) -> list[Any]:
         sizes: dict[int, int] = {}
         for x, (dtype, shape) in zip(results, self.outputs):
             if sizes or self.limits:
@@ -166,11 +186,24 @@ class Call(Control):
         return explained
 
 
-def _in_order(x: Array, order: Order) -> Array:
+def _in_order(x: Array, order: Order | Layout) -> Array:
     """Code in C may count on the layout that NumPy would have given it."""
+    if isinstance(order, Layout):
+        return _with_strides(x, order)
     if order is None or x.transpose(order).flags.c_contiguous:
         return x
     return x.transpose(order).copy().transpose(np.argsort(order))
+
+
+def _with_strides(x: Array, layout: Layout) -> Array:
+    strides, (low, high) = static(layout.byte_strides(x.itemsize)), static(layout.span)
+    if not x.size or all(n == 1 or a == b for n, a, b in zip(x.shape, x.strides, strides)):
+        return x
+    copy = np.ndarray(
+        x.shape, x.dtype, np.empty((high - low) * x.itemsize, np.uint8), -low * x.itemsize, strides
+    )
+    copy[...] = x
+    return copy
 
 
 @dataclass(frozen=True)
