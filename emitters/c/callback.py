@@ -9,47 +9,36 @@ from typing import Any
 
 from emitters.c import toolchain
 from refcomp.ir.types import Array
-from refcomp.runtime.callouts import AddressSpace, Server
+from refcomp.runtime.callouts import AddressSpace, Serve
 
 _raised = threading.local()
 
 
-class Caller:
-    """One call's state: the outputs that it allocates on its way, and what its callouts need.
+class Caller(AddressSpace):
+    """One call's state. The code that `loader` writes fills it in, and each program subclasses it.
 
     C writes the sizes, or the addresses, into `details`.
     """
 
-    __slots__ = ("_allocators", "_details", "_pending", "_servers", "_space", "arrays")
-
-    def __init__(
-        self,
-        allocators: Mapping[int, Callable[..., Array]],
-        details: Array,
-        servers: Sequence[Server] = (),
-        space: AddressSpace | None = None,
-    ) -> None:
-        self.arrays: dict[int, Array] = {}
-        self._pending: list[Any] = []
-        self._allocators, self._details = allocators, details
-        self._servers, self._space = servers, space
-
-    def serve(self, request: int) -> int:
-        numbers = self._details.tolist()
-        if request < 0:
-            self._servers[~request](numbers, self._pending, self._space)
-            return 1
-        self.arrays[request] = self._allocators[request](*numbers)
-        return id(self.arrays[request])
+    __slots__ = ("arrays", "details", "pending")
+    allocators: Mapping[int, Callable[..., Array]]  # of the outputs that are made on the way
+    servers: Sequence[Serve]
 
 
 # The calls in progress that may ask for something, by id.
 callers: dict[int, Caller] = {}
 
 
-def _serve(caller: int, request: int) -> int:
+def _serve(number: int, request: int) -> int:
     """Python runs the handlers of pending signals on entering any function."""
-    return callers[caller].serve(request) if caller else 1
+    if not number:
+        return 1
+    caller = callers[number]
+    if request < 0:
+        caller.servers[~request](caller.details.tolist(), caller.pending, caller)
+        return 1
+    caller.arrays[request] = caller.allocators[request](*caller.details.tolist())
+    return id(caller.arrays[request])
 
 
 def _keep(kind: object, error: BaseException, traceback: object) -> None:

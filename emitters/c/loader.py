@@ -13,8 +13,9 @@ from emitters.c import callback, interface, products, runtime, toolchain
 from emitters.c.cores import at_once
 from refcomp.emitter import Executable
 from refcomp.ir.layout import Layout
-from refcomp.ir.types import Array, is_half
-from refcomp.runtime.callouts import AddressSpace, Server
+from refcomp.ir.types import INT64, Array, is_half
+from refcomp.runtime.callouts import FIRST_ADDRESS, Server
+from refcomp.runtime.direct_callouts import direct_server
 from refcomp.schedule.loops import Buffer, Role
 from refcomp.schedule.program import Place, Program
 from refcomp.shapes.affine import Atom, Shape, as_python, bounds
@@ -32,13 +33,15 @@ _CALL = """\
         raise failure(status, detail)
 """
 _CALL_THAT_ASKS = """\
-    caller = Caller(allocators, detail{more})
+    caller = new_caller({first})
+    caller.details, caller.arrays, caller.pending, caller.owners = detail, {{}}, [], {owners}
+    number = id(caller)
     try:
-        callers[id(caller)] = caller
+        callers[number] = caller
         if status := call({arguments}):
             raise failure(status, detail)
     finally:
-        callers.pop(id(caller), None)
+        callers.pop(number, None)
 """
 
 
@@ -60,21 +63,24 @@ def load(program: Program, source: str) -> Executable:
     asks = bool(late or callouts)
     fields = [("P", str(address)) for address in (toolchain.address(entry), *addresses)]
     if interface.calls_back(program):
-        fields += [("P", str(callback.address())), ("P", "id(caller)" if asks else "0")]
+        fields += [("P", str(callback.address())), ("P", "number" if asks else "0")]
     fields += [_field(buffer, names[buffer]) for buffer in values]
 
     namespace: dict[str, Any] = {names[b]: _aligned(x) for b, x in program.constants.items()}
+    services = {
+        "servers": [direct_server(step) or Server(step) for step in callouts],
+        "allocators": {k: _late_allocator(place) for k, place in late.items()},
+    }
+    caller: Any = type("Caller", (callback.Caller,), {"__slots__": (), **services})
     namespace.update(
         entry=entry,  # which keeps the library loaded
         call=runtime.caller(),
         pack=struct.Struct("".join(code for code, _ in fields)).pack,
         failure=functools.partial(_failure, program),
         zeros=np.zeros,
-        Caller=callback.Caller,
+        int64=INT64,
+        new_caller=caller.from_address,
         callers=callback.callers,
-        servers=[Server(step) for step in callouts],
-        space_of=AddressSpace.of,
-        allocators={k: _late_allocator(place) for k, place in late.items()},
     )
     packed = f"pack({', '.join(text for _, text in fields)})"
     if not (values or asks):
@@ -82,20 +88,21 @@ def load(program: Program, source: str) -> Executable:
     early = [place for place in program.outputs if not place.buffer.grows]
     sizes: dict[Atom, str] = {b.variable: names[b] for b in inputs if b.variable}
     slots = _detail_slots(program)
-    passed, more = [names[buffer] for buffer in arrays], ""
+    passed = [names[buffer] for buffer in arrays]
     if callouts:
         room = Layout.dense((program.scratch_bytes + _ALIGNMENT,))
         scratch = Place(Buffer("scratch", np.dtype(np.uint8), room.size, Role.TEMPORARY), room)
         early.append(scratch)
         passed.append(names.setdefault(scratch.buffer, "scratch"))
-        more = f", servers, space_of({', '.join(passed)})"
     text = _RUN.format(
         inputs=", ".join(names[buffer] for buffer in inputs),
         early_outputs=_tuple([names[place.buffer] for place in early]),
         allocations=_tuple([_allocation(place, sizes, namespace) for place in early]),
-        new_detail=f"zeros({slots}, 'i8')" if slots else "None",
+        new_detail=f"zeros({slots}, int64)" if slots else "None",
         call=(_CALL_THAT_ASKS if asks else _CALL).format(
-            arguments=", ".join([packed, "detail", *passed]), more=more
+            arguments=", ".join([packed, "detail", *passed]),
+            first=FIRST_ADDRESS,
+            owners=_tuple(passed),
         ),
         outputs=_tuple([names[place.buffer] for place in program.outputs]),
     )

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from refcomp import trees
-from refcomp.capture.patterns import Inner, Slot, built, filled, slots
+from refcomp.capture.patterns import Inner, built, filled, slots
 from refcomp.capture.targets import contents_of
 from refcomp.custom import Definition
 from refcomp.errors import RefcompError
 from refcomp.ir.graph import Graph, Node, Value
-from refcomp.ir.ops.calls import Callee
+from refcomp.ir.ops.calls import Callee, Slot
 from refcomp.ir.types import Array, Kind, Type
 from refcomp.shapes.affine import Size
 
@@ -37,19 +37,15 @@ class Python(Callee):
         own = [slot for x in arguments for slot in slots(x)]
         self.unseen, self.kinds = unseen, [x.kind for x in own] + [x.type.kind for x in unseen]
         self._scalars = [slot for slot in own if slot.kind is not Kind.ARRAY]
-        self._has_trees = any(type(x) is Inner for x in arguments)
-        if list(arguments) == own and not (self._scalars or unseen):
-            self.plain_body = definition.body
+        if not any(type(x) is Inner for x in arguments):
+            self.plain = definition.body, arguments
 
     def __call__(self, arrays: list[Array]) -> Sequence[Any]:
         given: list[Any] = arrays.copy()
         for slot in self._scalars:
             x = given[slot.number]
             given[slot.number] = x.item() if slot.kind is Kind.PYTHON else x[()]
-        if self._has_trees:
-            return self.flattened(self._with_trees(given))
-        arguments = [given[x.number] if type(x) is Slot else x for x in self.arguments]
-        return self.flattened(self.definition.body(*arguments))
+        return self.flattened(self._with_trees(given))
 
     def _with_trees(self, given: list[Any]) -> Any:
         """The body gets new containers, so the caller would miss a change to one."""

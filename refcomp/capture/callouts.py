@@ -10,14 +10,14 @@ from typing import TYPE_CHECKING, Any
 from refcomp import trees
 from refcomp.capture.callee import Python
 from refcomp.capture.chosen import Chosen
-from refcomp.capture.patterns import Slot, filled, filled_for, of_stand_ins, pattern_of, slots
+from refcomp.capture.patterns import filled, filled_for, of_stand_ins, pattern_of, slots
 from refcomp.capture.strategy import Retrace
 from refcomp.custom import ArraySpec, Definition, UnknownSize
 from refcomp.errors import RefcompError
 from refcomp.ir import ops
 from refcomp.ir.graph import Value
 from refcomp.ir.layout import Layout
-from refcomp.ir.ops.calls import Callee, Order, Unknown
+from refcomp.ir.ops.calls import Callee, Order, Slot, Unknown
 from refcomp.ir.terms import Term
 from refcomp.ir.types import BOOL, INT64, Kind, Type
 from refcomp.numpy_api.recorder import Recorder

@@ -15,13 +15,14 @@ from refcomp.capture.callee import Python
 from refcomp.capture.callouts import blaming
 from refcomp.capture.isolation import isolate
 from refcomp.capture.parts import lifted, opened
-from refcomp.capture.patterns import Inner, Slot, filled_for, slots
+from refcomp.capture.patterns import Inner, filled_for, slots
 from refcomp.capture.strategy import Retrace
 from refcomp.errors import RefcompError
 from refcomp.ir import ops
 from refcomp.ir.cloning import Cloner
 from refcomp.ir.graph import Builder, Graph, Node, Value
 from refcomp.ir.layout import Layout
+from refcomp.ir.ops.calls import Slot
 from refcomp.ir.terms import Term, retyped
 from refcomp.ir.types import Kind, Type, is_float
 from refcomp.numpy_api.broadcasting import are_equal

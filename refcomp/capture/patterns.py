@@ -14,7 +14,7 @@ from refcomp.capture import parts
 from refcomp.capture.objects import Handle
 from refcomp.capture.outside import is_fixed
 from refcomp.errors import RefcompError
-from refcomp.ir.types import Kind
+from refcomp.ir.ops.calls import Slot
 from refcomp.numpy_api.traced import Traced
 
 if TYPE_CHECKING:
@@ -23,12 +23,6 @@ if TYPE_CHECKING:
 _PLAIN = (type(None), int, float, complex, str, bytes, range, np.dtype, np.generic, type(...), type)
 
 Leaf = Callable[[Any], Any]
-
-
-@dataclass(frozen=True)
-class Slot:
-    number: int
-    kind: Kind
 
 
 @dataclass(frozen=True)

@@ -17,22 +17,18 @@ from refcomp.shapes.affine import evaluate, static
 
 Copy = Callable[[int, int, int], Any]  # to, from, bytes
 
-_FIRST_ADDRESS = 64
+Serve = Callable[[Sequence[int], list[Any], Any], None]
+
+FIRST_ADDRESS = 64
 
 
-class AddressSpace(ctypes.c_char * (sys.maxsize - _FIRST_ADDRESS)):  # type: ignore[misc]
+class AddressSpace(ctypes.c_char * (sys.maxsize - FIRST_ADDRESS)):  # type: ignore[misc]
     """The base of arrays that are made from addresses. It keeps alive what `owners` holds.
 
     The frames of an exception, or a careless op, can keep such an array after the call.
     """
 
-    owners: Any
-
-    @classmethod
-    def of(cls, *owners: Any) -> AddressSpace:
-        space: AddressSpace = cls.from_address(_FIRST_ADDRESS)
-        space.owners = owners
-        return space
+    __slots__ = ("owners",)
 
 
 class Server:
@@ -71,7 +67,7 @@ class Server:
         for address, (shape, dtype, strides, first, low, high, grows) in zip(numbers, specs):
             if space is not None and low < high and not grows:
                 arrays.append(
-                    np.ndarray(shape, dtype, space, address + first - _FIRST_ADDRESS, strides)
+                    np.ndarray(shape, dtype, space, address + first - FIRST_ADDRESS, strides)
                 )
                 continue
             raw = np.empty(high - low, np.uint8)

@@ -19,12 +19,20 @@ from refcomp.ir.layout import Layout
 from refcomp.ir.ops.control import Control
 from refcomp.ir.ops.effects import Check, Write, WriteAt
 from refcomp.ir.steps import Steps, apply_steps
-from refcomp.ir.types import BOOL, Array, DType, Type
+from refcomp.ir.types import BOOL, Array, DType, Kind, Type
 from refcomp.shapes.affine import Size, static
 
 Order = tuple[int, ...] | None  # the axes of a dense array from slowest to fastest, or any layout
 
 _caught = threading.local()
+
+
+@dataclass(frozen=True)
+class Slot:
+    """In place of an array or a number, among a body's arguments or its results."""
+
+    number: int
+    kind: Kind
 
 
 class Callee:
@@ -35,12 +43,11 @@ class Callee:
     is_checked = True  # whether a `Rethrow` follows. If not, an exception ends the run at once.
     is_marker = False  # its outputs are its last operands, and it is there only for its gradient
     is_kernel = False  # a Triton kernel, which a GPU's program launches without Python
-    plain_body: Callable[..., Any] | None = (
-        None  # if there is one that takes the arrays as they are
-    )
+    # Where no argument is a tree: the body, and a constant or a `Slot` for each argument.
+    plain: tuple[Callable[..., Any], tuple[Any, ...]] | None = None
 
     def flattened(self, result: Any) -> Sequence[Any]:
-        """The outputs, from what `plain_body` has returned."""
+        """The outputs, from what that body has returned."""
         raise NotImplementedError
 
     def __call__(self, arrays: list[Array]) -> Sequence[Any]:
