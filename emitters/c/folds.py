@@ -7,9 +7,10 @@ import numpy as np
 from emitters.c.code import Code
 from emitters.c.sizes import most_turns
 from emitters.c.spelling import CNamer, Spelling, literal
+from emitters.c.toolchain import vector_bytes
 from refcomp.ir import ops
 from refcomp.ir.ops.reductions import identity
-from refcomp.ir.types import BOOL, INT32, INT64, DType, short_name
+from refcomp.ir.types import BOOL, INT8, INT32, INT64, DType, short_name
 from refcomp.schedule.loops import Apply, ArgFold, Expr, Fold
 
 # A loop is cut into blocks of this many turns, each with an accumulator of its own. The CPU then
@@ -47,6 +48,18 @@ class Accumulator:
     def take(self, value: str, position: str) -> None:
         self.code.line(f"{self.current} = {self.combined(self.current, value)};")
 
+    @property
+    def fuses(self) -> bool:
+        """A sum over int8 weights waits for arithmetic and not for memory, so FMA pays."""
+        product, width = self.fold.operand, self.spelling.count * self.dtype.itemsize
+        is_product = isinstance(product, Apply) and product.op == ops.Ufunc(np.multiply)
+        is_sum = self.fold.combine is np.add and self.dtype.kind == "f" and width <= vector_bytes()
+        return is_sum and is_product and any(_is_cast_from(INT8, x) for x in product.inputs)
+
+    def take_product(self, a: str, b: str) -> None:
+        total = self.spelling.call("multiply_add", short_name(self.dtype), a, b, self.current)
+        self.code.line(f"{self.current} = {total};")
+
     def end_block(self) -> None:
         part, total, self.current = self.current, self.total, self.total
         if self.lost:
@@ -54,9 +67,14 @@ class Accumulator:
         self.take(part, "")
 
     def is_settled(self, across_lanes: bool) -> str | None:
-        """For `any` and `all`: the condition under which no further value can change the result."""
+        """For `any` and `all`: the condition under which no further value can change the result.
+
+        Bools are reduced as integers.
+        """
         combine, spelling = self.fold.combine, self.spelling
-        if combine not in (np.bitwise_or, np.bitwise_and) or not _is_truth(self.fold.operand):
+        if combine not in (np.bitwise_or, np.bitwise_and) or not _is_cast_from(
+            BOOL, self.fold.operand
+        ):
             return None
         decided, undecided = (np.not_equal, np.equal)[:: 1 if combine is np.bitwise_or else -1]
         zero = spelling.splat("0", self.dtype)
@@ -146,10 +164,9 @@ def accumulator(
     return cls(fold, spelling, code, namer, turns)
 
 
-def _is_truth(expr: Expr) -> bool:
-    """Bools are reduced as integers."""
+def _is_cast_from(dtype: DType, expr: Expr) -> bool:
     is_cast = isinstance(expr, Apply) and isinstance(expr.op, ops.Cast)
-    return is_cast and expr.inputs[0].dtype == BOOL
+    return is_cast and expr.inputs[0].dtype == dtype
 
 
 def _halvings(count: int) -> list[int]:

@@ -67,8 +67,8 @@ class _HostWriter(StepWriter):
         with code.block("struct rc_values", closing="};"):
             code.line("void *entry;")
             code.line("const rc_runtime *runtime;")
-            for dtype in products.operand_dtypes(program):
-                code.line(f"rc_multiply {products.name(dtype)};")
+            for dtypes in products.operand_dtypes(program):
+                code.line(f"rc_multiply {products.name(*dtypes)};")
             if interface.calls_back(program):
                 code.line("rc_callback callback;")
                 code.line("void *caller;")

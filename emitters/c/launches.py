@@ -122,5 +122,5 @@ class LaunchWriter:
         if later := step.epilogue:
             arguments = ", ".join(self._pointer(*argument) for argument in later.arguments)
             fields += [f".epilogue = {later.kernel.name}", f"(const void *[]){{{arguments}}}"]
-        function = f"given->{products.name(step.a.buffer.dtype)}"
+        function = f"given->{products.name(*products.dtypes_of(step))}"
         self.code.line(f"RC_MULTIPLY({function}, {', '.join(fields)});")

@@ -15,6 +15,7 @@ from refcomp.emitter import Executable
 from refcomp.ir.layout import Layout
 from refcomp.ir.types import INT64, Array, is_half
 from refcomp.runtime.callouts import FIRST_ADDRESS, Server
+from refcomp.runtime.constants import shared_copy
 from refcomp.runtime.direct_callouts import direct_server
 from refcomp.schedule.loops import Buffer, Role
 from refcomp.schedule.program import Place, Program
@@ -52,7 +53,9 @@ _ALIGNMENT = 64
 
 def load(program: Program, source: str) -> Executable:
     jobs: list[Callable[[], Any]] = [functools.partial(toolchain.build, source), runtime.address]
-    jobs += [functools.partial(products.address, each) for each in products.operand_dtypes(program)]
+    jobs += [
+        functools.partial(products.address, *each) for each in products.operand_dtypes(program)
+    ]
     library, *addresses = at_once(jobs)
     entry = toolchain.load(library, interface.ENTRY)
     values, arrays = interface.passed_values(program), interface.passed_arrays(program)
@@ -66,7 +69,9 @@ def load(program: Program, source: str) -> Executable:
         fields += [("P", str(callback.address())), ("P", "number" if asks else "0")]
     fields += [_field(buffer, names[buffer]) for buffer in values]
 
-    namespace: dict[str, Any] = {names[b]: _aligned(x) for b, x in program.constants.items()}
+    namespace: dict[str, Any] = {
+        names[b]: shared_copy(x, _aligned) for b, x in program.constants.items()
+    }
     services = {
         "servers": [direct_server(step) or Server(step) for step in callouts],
         "allocators": {k: _late_allocator(place) for k, place in late.items()},
@@ -76,7 +81,7 @@ def load(program: Program, source: str) -> Executable:
         entry=entry,  # which keeps the library loaded
         call=runtime.caller(),
         pack=struct.Struct("".join(code for code, _ in fields)).pack,
-        failure=functools.partial(_failure, program),
+        failure=functools.partial(_failure, program.without_constants()),
         zeros=np.zeros,
         int64=INT64,
         new_caller=caller.from_address,

@@ -217,6 +217,9 @@ class LoopWriter(ValueWriter):
                 count = scope.active if scope.active.isdecimal() else f"({bits}){scope.active}"
                 is_active = f"({spelling.of(bits)})({spelling.call('iota', bits)} < {count})"
                 value = f"({spelling.select(operand.dtype, is_active, value, each.start)})"
+            elif each.fuses and all(x in scope.names for x in operand.inputs):
+                each.take_product(*(self.value(x, spelling) for x in operand.inputs))
+                continue
             dtype = each.position_dtype
             each.take(value, self.position(here, dtype, spelling) if dtype else "")
 

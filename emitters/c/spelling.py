@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from emitters.c.toolchain import vector_bytes
 from emitters.c.vectorise import Lanes
 from refcomp.ir import ops
 from refcomp.ir.ops.elementwise import COMPARISONS
@@ -182,6 +183,10 @@ class Spelling:
         """GCC converts lane by lane unless each step at most halves or doubles the width."""
         while source != target:
             bits, wanted = int(source[1:]), int(target[1:])
+            if source[0] != "f" and bits < 32 <= wanted and 4 * self.count <= vector_bytes():
+                # This is one instruction, where GCC would convert each half of the vector in turn.
+                text, source = self.gather("i32", f"({text})[lane]"), "i32"
+                continue
             if source[0] != "f" and target[0] == "f" and bits < 32:
                 step = "i32" if bits == 16 else "i16"
             elif "f" not in (source[0], target[0]) and not bits // 2 <= wanted <= bits * 2:

@@ -36,6 +36,7 @@ CPU = Target(
     host_loads=True,
     has_epilogues=True,
     product_widens=True,
+    product_takes_bytes=True,
     wide_row_bytes=2048,
     wide_piece=64,
     has_online_softmax=True,

@@ -129,11 +129,11 @@ def _load(
         Replay if machines.name_for(devices) == "cuda" else None,
     )
     loader, steps = Loader(machine, setting), routine_steps(program)
+    unaligned = callers_memory(program)
 
     def routines(inputs_aligned: bool) -> list[Routine]:
         if inputs_aligned:
             return loader.routines(steps, written)
-        unaligned = callers_memory(program)
         return loader.routines(steps, write_launches(steps, setting, unaligned), unaligned)
 
     executor = Executor(program, devices, machine, routines, join)

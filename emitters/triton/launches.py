@@ -114,6 +114,7 @@ def problem_of(step: Product, setting: Setting) -> Problem:
         result_dtype=step.c.buffer.dtype,
         allow_tf32=setting.allow_tf32,
         hardware=setting.hardware,
+        has_bytes=step.b.buffer.dtype != step.a.buffer.dtype,
     )
 
 

@@ -31,7 +31,11 @@ _BatchAxis = tuple[int, ...]
 
 
 def takes_dtypes(problem: Problem) -> bool:
-    return cublas.is_wanted() and cublas.can_give(problem.dtype, problem.result_dtype)
+    return (
+        not problem.has_bytes
+        and cublas.is_wanted()
+        and cublas.can_give(problem.dtype, problem.result_dtype)
+    )
 
 
 def symbolic_product(

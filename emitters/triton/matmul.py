@@ -13,12 +13,13 @@ import numpy as np
 from emitters.triton.epilogue import Epilogue, Tile, write_epilogue
 from emitters.triton.source import KernelSource, stating_multiple
 from emitters.triton.variants import Grid
+from refcomp.ir.types import INT8
 from refcomp.shapes import affine
 from refcomp.shapes.affine import Shape, Size, Variable, static
 from refcomp.shapes.guesses import typical_count
 
 # A dtype's name in a signature. In the language it has NumPy's name.
-_TYPES = {"float16": "fp16", "bfloat16": "bf16", "float32": "fp32", "float64": "fp64"}
+_TYPES = {"float16": "fp16", "bfloat16": "bf16", "float32": "fp32", "float64": "fp64", "int8": "i8"}
 
 # An H100's. On another GPU the kernels are as right, and less evenly spread.
 _MULTIPROCESSORS = 132
@@ -94,6 +95,7 @@ class Problem:
     result_dtype: np.dtype[Any]
     allow_tf32: bool
     hardware: Hardware | None = None
+    has_bytes: bool = False  # b is int8, and each tile of it is widened once it is loaded
 
     @property
     def uses_tf32(self) -> bool:
@@ -184,7 +186,12 @@ class Product:
         inner = Axis("inner", problem.k, tiles.k)
         return Product(
             Matrix("a", problem.dtype, (rows, inner), problem.strides[0]),
-            Matrix("b", problem.dtype, (inner, columns), problem.strides[1]),
+            Matrix(
+                "b",
+                INT8 if problem.has_bytes else problem.dtype,
+                (inner, columns),
+                problem.strides[1],
+            ),
             Matrix("c", problem.result_dtype, (rows, columns), problem.strides[2]),
             tuple(axis for axis in problem.batch if axis[0] != 1),
             problem.uses_tf32,
@@ -347,9 +354,11 @@ def _with_pointers(product: Product, method: Method) -> list[str]:
     column_mask = [f"columns[None, :] < {columns.size}"] if columns.is_ragged else []
     a_mask = _mask(row_mask + [test.format("[None, :]") for test in inner_mask], ", other=0.0")
     b_mask = _mask([test.format("[:, None]") for test in inner_mask] + column_mask, ", other=0.0")
+    # Triton's interpreter cannot convert an integer to bfloat16 in one step.
+    widened = f".to(tl.float32).to(tl.{a.dtype.name})" * (b.dtype != a.dtype)
     step = [
         f"left = tl.load(a_tile{a_mask})",
-        f"right = tl.load(b_tile{b_mask})",
+        f"right = tl.load(b_tile{b_mask}){widened}",
         _accumulate(product),
         f"a_tile += {inner.tile * a.strides[1]}",
         f"b_tile += {inner.tile * b.strides[0]}",

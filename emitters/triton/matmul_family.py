@@ -30,7 +30,8 @@ class MatmulFamily:
                     size, Variable(label, LEAST if "stride" in label else 0)
                 )
         self.measures = tuple(self._parameters)
-        self._lanes = ALIGNMENT // min(problem.dtype.itemsize, problem.result_dtype.itemsize)
+        narrowest = min(problem.dtype.itemsize, problem.result_dtype.itemsize)
+        self._lanes = ALIGNMENT // (1 if problem.has_bytes else narrowest)
         # Lines in memory must start and end at whole vectors.
         m, n, k = problem.m, problem.n, problem.k
         lines = [stride for axis in problem.batch for stride in axis[1:]]

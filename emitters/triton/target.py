@@ -57,6 +57,7 @@ TARGET = Target(
     is_library_product=is_library_product,
     is_product_operand=is_product_operand,
     product_converts=True,
+    product_takes_bytes=True,
     is_atomic=is_atomic,
     has_epilogues=True,
     has_online_softmax=True,

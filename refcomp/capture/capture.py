@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextvars
 import functools
 import inspect
+import weakref
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -239,7 +240,7 @@ def _frozen(
         is_written = given.value in changing or history.writes_to(given.example)
         if given.layout.is_static and not is_written:
             found[given.value], name = given.example, f"{given.source} is the array that was frozen"
-            tracer.outside.guard("{} is {}", given.source, given.example, name=name)
+            tracer.outside.guard("{} is {}()", given.source, weakref.ref(given.example), name=name)
     return found
 
 

@@ -9,8 +9,9 @@ import sys
 import threading
 import types
 import warnings
+import weakref
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, MutableMapping
 from dataclasses import dataclass, field
 from typing import Any, Generic, ParamSpec, TypeVar, overload
 
@@ -59,8 +60,8 @@ class Compiled(Transparent, Generic[P, R]):
         self.stats = Stats()
         self._backend, self._options, self._dynamic = backend, options, dynamic
         self._entries: tuple[Entry, ...] = ()  # replaced, never changed, so calls need no lock
-        self._guards: dict[Entry, tuple[Guard, ...]] = {}
-        self._frozen: dict[Entry, list[Array]] = {}
+        self._guards: MutableMapping[Entry, tuple[Guard, ...]] = weakref.WeakKeyDictionary()
+        self._frozen: dict[Entry, list[weakref.ref[Array]]] = {}
         self._budget, self._history = budget or Budget(), History()
         self.derived: dict[Any, Compiled[..., Any]] = {}  # its transforms, by their settings
         # A transform has no plain form.
@@ -122,13 +123,14 @@ class Compiled(Transparent, Generic[P, R]):
         self._count(executable.was_cached, args, kwargs)
         self._guards[entry] = captured.guards
         self._history.seen.append(captured.seen)
-        self._frozen[entry] = list(captured.frozen.values())
-        self._entries = tuple(
-            each
-            for each in (entry, *self._entries)
-            if not any(map(self._history.writes_to, self._frozen[each]))
-        )
+        self._frozen[entry] = list(map(weakref.ref, captured.frozen.values()))
+        self._frozen = {k: arrays for k, arrays in self._frozen.items() if self._may_serve(arrays)}
+        self._entries = tuple(each for each in (entry, *self._entries) if each in self._frozen)
         return entry
+
+    def _may_serve(self, frozen: list[weakref.ref[Array]]) -> bool:
+        arrays = [reference() for reference in frozen]
+        return not any(x is None or self._history.writes_to(x) for x in arrays)
 
     def _count(self, was_cached: bool, args: Any, kwargs: Any) -> None:
         stats = self.stats

@@ -17,6 +17,7 @@ from numpy.lib.array_utils import byte_bounds
 from refcomp.ir.layout import Layout
 from refcomp.ir.types import Array, DType
 from refcomp.runtime.arrays import host_allocator
+from refcomp.runtime.constants import shared_copy
 from refcomp.runtime.devices import ARRAY_CLASSES
 from refcomp.runtime.host_code import HostCode
 from refcomp.runtime.routines import (
@@ -106,11 +107,13 @@ class Executor:
         self._on_host = [] if self._in_place else [k for k in arrays if devices[k] == "cpu"]
         self._on_device = [k for k in arrays if devices[k] != "cpu"]
         self._written = [k for k in self._on_host if program.inputs[k].buffer in program.written]
-        self._constants = {b: _upload(machine, array) for b, array in program.constants.items()}
+        self._constants = {
+            b: shared_copy(x, _Uploaded, machine) for b, x in program.constants.items()
+        }
         kind = ARRAY_CLASSES[devices[self._on_device[0]]] if self._on_device else None
         self._code = HostCode(
-            program,
-            {buffer: block.pointer for buffer, block in self._constants.items()},
+            program.without_constants(),
+            {buffer: x.block.pointer for buffer, x in self._constants.items()},
             allocate=machine.allocate,
             read=functools.partial(_read, machine),
             result=kind or functools.partial(_download, machine),
@@ -145,11 +148,11 @@ class Executor:
             _write_back([copies[k] for k in self._written])
 
 
-def _upload(machine: Machine, constant: Array) -> Block:
-    dense = np.ascontiguousarray(constant)
-    block = machine.allocate(dense.nbytes)
-    machine.copy_in(block.pointer, dense.ctypes.data, dense.nbytes)
-    return block
+class _Uploaded:
+    def __init__(self, machine: Machine, constant: Array) -> None:
+        dense = np.ascontiguousarray(constant)
+        self.block = machine.allocate(dense.nbytes)
+        machine.copy_in(self.block.pointer, dense.ctypes.data, dense.nbytes)
 
 
 def _read(machine: Machine, pointer: int, dtype: DType) -> Any:

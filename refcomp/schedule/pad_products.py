@@ -97,7 +97,7 @@ def _plan(node: Node, layouts: Sequence[Layout]) -> _Plan | None:
         k if is_transposed == (True, False) else _aligned(k, itemsize),
         is_transposed,
     )
-    return plan if (plan.m, plan.n, plan.k) != (m, n, k) else None
+    return plan if (plan.m, plan.n, plan.k) != (m, n, k) and a.dtype == b.dtype else None
 
 
 def _aligned(size: Size, itemsize: int) -> Size:

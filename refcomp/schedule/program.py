@@ -10,6 +10,8 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from refcomp.errors import Location
 from refcomp.ir import ops
 from refcomp.ir.graph import sizes_in
@@ -221,6 +223,10 @@ class Program:
         """For the traced call. Sizes that depend on the data are guessed."""
         grown = sum(buffer.size * buffer.dtype.itemsize for buffer in self.growing)
         return typical(substitute(self.scratch_bytes + grown, lambda v: getattr(v, "hint", None)))
+
+    def without_constants(self) -> Program:
+        """For what outlives loading: each constant is still listed, but has no elements."""
+        return replace(self, constants={b: np.empty(0, b.dtype) for b in self.constants})
 
     def __str__(self) -> str:
         from refcomp.schedule.printer import print_program

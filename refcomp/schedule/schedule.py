@@ -9,6 +9,7 @@ from typing import Any
 from refcomp.ir.graph import Graph
 from refcomp.ir.layout import Layout
 from refcomp.ir.verifier import verify
+from refcomp.passes.byte_products import narrow_products
 from refcomp.passes.decompose import decompose
 from refcomp.passes.markers import remove_barriers
 from refcomp.passes.product_casts import fuse_product_casts, split_product_casts
@@ -52,6 +53,7 @@ def prepare(graph: Graph, target: Target) -> Graph:
 def preparations(target: Target) -> dict[str, Pass]:
     pays = target.pays_to_pad
     return {
+        **({"narrow_products": narrow_products} if target.product_takes_bytes else {}),
         **({"fuse_product_casts": fuse_product_casts} if target.product_converts else {}),
         **({"split_product_casts": split_product_casts} if target.product_widens else {}),
         **({"rotate_loops": rotate_loops} if target.steers_itself else {}),

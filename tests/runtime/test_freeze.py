@@ -1,5 +1,9 @@
 """`freeze=True`."""
 
+import gc
+import tracemalloc
+import weakref
+
 import numpy as np
 import pytest
 
@@ -101,3 +105,84 @@ def test_a_masked_negative_exponent_is_no_error(backend, freeze):
     np.testing.assert_array_equal(rc.compile(f, backend=backend, freeze=freeze)(1), f(1))
     with pytest.raises(ValueError, match="negative integer powers"):
         rc.compile(lambda x: x + bases**exponents, backend=backend, freeze=freeze)(1)
+
+
+class Quantised:
+    """int8 weights with a scale for each output channel, to stand on the right of `@`."""
+
+    def __init__(self, rows, columns):
+        self.q = np.random.default_rng(0).integers(-128, 128, (rows, columns), np.int8)
+        self.scale = np.float32(2) ** (whole_numbers(columns) - 3)
+
+    def __array_ufunc__(self, ufunc, method, x, weights):
+        return ufunc(x, self.q * self.scale)
+
+
+@pytest.mark.parametrize("rows", [1, 9, 40])
+def test_int8_weights_in_nested_wrappers_are_never_widened_in_memory(backend, rows):
+    model = {"layers": [Quantised(300, 130)]}
+    compiled = rc.compile(lambda x: x @ model["layers"][0], backend=backend, freeze=True)
+    x = whole_numbers(rows, 300)
+    np.testing.assert_array_equal(compiled(x), x @ model["layers"][0])
+    report = compiled.explain(x)
+    assert "i8[300, 130]" in report.graphs["simplified"]
+    assert "i8[" not in report.graphs["simplified"].splitlines()[0]
+    if backend != "numpy":
+        assert report.peak_bytes < 300 * 130
+
+
+@pytest.mark.parametrize("freeze", [False, True])
+@pytest.mark.parametrize("dtype", ["float32", "float64", "float16", "bfloat16"])
+def test_each_form_of_an_int8_product(backend, dtype, freeze):
+    pytest.importorskip("ml_dtypes")
+    q, cube = (whole_numbers(*shape).astype(np.int8) for shape in [(600, 45), (2, 600, 20)])
+    scale = whole_numbers(600, 1).astype(dtype)
+
+    def f(x):
+        w, wide = q.astype(dtype), np.float32 if x.itemsize == 2 else dtype
+        products = x @ w, w.T @ x.T, x[:, :45] @ w.T, x @ (w * scale), x @ cube.astype(dtype)
+        return [y.astype(dtype).astype(wide) for y in (*products, x[0] @ w[:, ::-2])]
+
+    compiled = rc.compile(f, backend=backend, freeze=freeze, dynamic=True)
+    for rows in (9, 20):
+        x = whole_numbers(rows, 600).astype(dtype)
+        for found, expected in zip(compiled(x), f(x)):
+            np.testing.assert_array_equal(found, expected)
+
+
+def test_a_scale_that_is_not_moderate_stays_where_it_is(backend):
+    q, scale = np.array([[0, 1] * 10] * 20, np.int8), np.full(20, np.inf, np.float32)
+    q[0] = 1
+    x = np.ones((20, 20), np.float32)
+    with np.errstate(all="ignore"):
+        expected = x @ (q * scale)
+    found = rc.compile(lambda x: x @ (q * scale), backend=backend, freeze=True)(x)
+    np.testing.assert_array_equal(found, expected)
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.float32])
+@pytest.mark.parametrize("rows", [(), (9,)])
+def test_one_copy_of_the_weights_is_kept(dtype, rows):
+    def held():
+        gc.collect()
+        return tracemalloc.get_traced_memory()[0]
+
+    def call_both():
+        compiled(np.ones((*rows, 2048), np.float32), "one")
+        compiled(np.ones((*rows, 2048), np.float32), "another")
+
+    model = {"w": np.ones((2048, 64), dtype)}
+    compiled = rc.compile(lambda x, mode: x @ model["w"], freeze=True, dynamic=False)
+    call_both()
+    tracemalloc.start()
+    try:
+        model["w"] = np.ones((2048, 4096), dtype)
+        size, original = model["w"].nbytes, weakref.ref(model["w"])
+        call_both()
+        assert 2 * size <= held() < 2.2 * size
+        model["w"] = np.ones((2048, 64), dtype)
+        assert original() is None
+        call_both()
+        assert held() < 0.2 * size
+    finally:
+        tracemalloc.stop()

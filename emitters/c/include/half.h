@@ -2,7 +2,14 @@
 
 #define HALVES LANES_OF(u16)
 
-RC_INLINE V F_OF(widen, bf16)(HALVES half) { return FROM_BITS(CONVERT(UNSIGNED, half) << 16); }
+RC_INLINE V F_OF(widen, bf16)(HALVES half) {
+#if L > 1 && BYTES <= RC_VECTOR_BYTES /* GCC would convert each half of the vector in turn */
+    const UNSIGNED bits = {RC_JOIN(RC_LANES_, L)(0, half[lane])};
+    return FROM_BITS(bits << 16);
+#else
+    return FROM_BITS(CONVERT(UNSIGNED, half) << 16);
+#endif
+}
 
 /* Rounds away the low `count` bits. */
 RC_INLINE UNSIGNED F(round_off)(UNSIGNED bits, int count) {

@@ -19,7 +19,7 @@ typedef struct {
     /* Rows of: extent, stride of a, stride of b, stride of c. */
     i64 batch_rank;
     const i64 *batch;
-    /* If so, b has the type of c, is in panels as tiles.c would pack it, and has no strides. */
+    /* If so, b is int8 or of c's type, is in panels as packing.c makes them, and has no strides. */
     i64 is_b_packed;
     rc_epilogue epilogue; /* or NULL */
     const void *context;

@@ -18,6 +18,8 @@
 /* With this many parts for each thread, an odd one out costs less than cutting them further. */
 #define PARTS_PER_THREAD 4
 
+#define FOR_A(name) RC_JOIN(name##_, A)
+#define FOR_B(name) RC_JOIN(name##_, B)
 #define CEILING(a, b) (((a) + (b) - 1) / (b))
 
 typedef struct {
@@ -32,7 +34,8 @@ typedef struct {
 
 /* Rows [begin, end) and columns [first, last) of one product. */
 typedef struct {
-    const S *a, *b;
+    const A *a;
+    const B *b;
     T *c;
     i64 earlier_rows, begin, end, first, last;
 } part;
@@ -66,36 +69,43 @@ static i64 take_b(const job *j, const part *at, i64 term, T *room, tile *t) {
     const rc_product *p = j->whole;
     const rc_matrix b = p->b;
     t->b_row_stride = PANEL;
+    if (p->is_b_packed && j->packs_b) { /* int8s, which have only to be widened */
+        for (i64 column = at->first; column < at->last; column += PANEL)
+            FOR_B(pack)(room + (column - at->first) * t->terms,
+                        at->b + column * p->k + term * PANEL, PANEL, t->terms, PANEL, PANEL);
+        t->b = room;
+        return t->terms * PANEL;
+    }
     if (p->is_b_packed) {
         t->b = (const T *)at->b + at->first * p->k + term * PANEL;
         return p->k * PANEL;
     }
-    const S *corner = at->b + term * b.row_stride + at->first * b.column_stride;
+    const B *corner = at->b + term * b.row_stride + at->first * b.column_stride;
     if (!j->packs_b) {
         t->b = (const T *)corner, t->b_row_stride = b.row_stride;
         return PANEL;
     }
     if (b.column_stride == 1 || p->n == 1)
-        pack(room, corner, b.row_stride, t->terms, at->last - at->first, PANEL);
+        FOR_B(pack)(room, corner, b.row_stride, t->terms, at->last - at->first, PANEL);
     else
-        pack_transposed(room, corner, b.column_stride, t->terms, at->last - at->first);
+        FOR_B(pack_transposed)(room, corner, b.column_stride, t->terms, at->last - at->first);
     t->b = room;
     return t->terms * PANEL;
 }
 
 static void take_a(const job *j, const part *at, i64 term, i64 row, i64 rows, T *room, tile *t) {
     const rc_matrix a = j->whole->a;
-    const S *corner = at->a + row * a.row_stride + term * a.column_stride;
+    const A *corner = at->a + row * a.row_stride + term * a.column_stride;
     t->a = room;
     if (!j->packs_a) {
         t->a = (const T *)corner;
         t->a_row_stride = a.row_stride, t->a_column_stride = a.column_stride;
     } else if (a.column_stride == 1 || j->whole->k == 1) {
         t->a_row_stride = CEILING(j->terms, L) * L, t->a_column_stride = 1;
-        pack(room, corner, a.row_stride, rows, t->terms, t->a_row_stride);
+        FOR_A(pack)(room, corner, a.row_stride, rows, t->terms, t->a_row_stride);
     } else {
         t->a_row_stride = 1, t->a_column_stride = GROUP;
-        pack(room, corner, a.column_stride, t->terms, rows, GROUP);
+        FOR_A(pack)(room, corner, a.column_stride, t->terms, rows, GROUP);
     }
 }
 
@@ -167,10 +177,9 @@ int rc_multiply_matrices(const rc_runtime *runtime, const rc_product *p) {
     const f64 work = (f64)m * n * k + ((f64)m * k + (f64)k * n + (f64)m * n) * MULTIPLY_ADDS_PER_ELEMENT;
     share_out(&j, products, work);
 
-    const int widens = sizeof(S) < sizeof(T);
     const int is_b_ready = p->b.column_stride == 1 && n % L == 0 && k * n * sizeof(T) <= SMALL_BYTES;
-    j.packs_b = !p->is_b_packed && (widens || !is_b_ready);
-    j.packs_a = widens || (p->a.column_stride != 1 && m * k * sizeof(T) > SMALL_BYTES);
+    j.packs_b = sizeof(B) == 1 || (!p->is_b_packed && (sizeof(B) < sizeof(T) || !is_b_ready));
+    j.packs_a = sizeof(A) < sizeof(T) || (p->a.column_stride != 1 && m * k * sizeof(T) > SMALL_BYTES);
     j.b_room = j.packs_b * CEILING(panels, j.column_parts) * PANEL * j.terms;
     j.a_room = j.packs_a * GROUP * CEILING(j.terms, L) * L;
     const i64 parts = j.row_parts * j.column_parts;

@@ -1,6 +1,6 @@
-/* The inner loops of a matrix product: packing, and one tile of c in registers.
+/* The inner loops of a matrix product: one tile of c in registers.
 
-   products.py defines T and L as for a template, S for the operands' type, WIDEN, and VECTORS. */
+   products.py defines T and L as for a template, VECTORS, and A and B for the operands' types. */
 #include "product.h"
 #include "transpose.h"
 
@@ -10,49 +10,6 @@
 /* Short lines, far apart, are more than the CPU's own prefetcher can follow. */
 #define LINES_AHEAD 8
 #define UNROLLED _Pragma("GCC unroll 16")
-
-RC_INLINE V fetch(const S *from) { return WIDEN(F_OF(load, S)(from)); }
-
-/* Lanes past `count` are 0. */
-RC_INLINE V fetch_part(const S *from, i64 count) {
-    return WIDEN(F_OF(load_part, S)(from, RC_MAX(RC_MIN(count, L), 0)));
-}
-
-/* Cuts `lines` of `length` adjacent elements into panels, each stored as [lines][width]. */
-RC_OUTLINED void pack(T *to, const S *from, i64 stride, i64 lines, i64 length, i64 width) {
-    for (i64 line = 0; line < lines; line++, from += stride)
-        for (i64 start = 0; start < length; start += width) {
-            T *place = to + start * lines + line * width;
-            i64 at = 0, count = RC_MIN(width, length - start);
-            for (; at + L <= count; at += L) {
-                __builtin_prefetch(from + LINES_AHEAD * stride + start + at);
-                F(store)(place + at, fetch(from + start + at));
-            }
-            if (at < count) F(store)(place + at, fetch_part(from + start + at, count - at));
-        }
-}
-
-/* The same, for a PANEL's width, where it is the lines that are adjacent. */
-RC_OUTLINED void pack_transposed(T *to, const S *from, i64 stride, i64 lines, i64 length) {
-    for (i64 start = 0; start < length; start += L)
-        for (i64 line = 0; line < lines; line += L) {
-            T *place = to + start / PANEL * PANEL * lines + line * PANEL + start % PANEL;
-            const S *corner = from + start * stride + line;
-            V square[L];
-            if (start + L <= length && line + L <= lines) {
-                UNROLLED for (int i = 0; i < L; i++) square[i] = fetch(corner + i * stride);
-            } else {
-                V padded[L];
-                for (int i = 0; i < L; i++)
-                    padded[i] = start + i < length ? fetch_part(corner + i * stride, lines - line)
-                                                   : (V){0};
-                UNROLLED for (int i = 0; i < L; i++) square[i] = padded[i];
-            }
-            F(transpose)(square);
-            UNROLLED for (int i = 0; i < L; i++)
-                if (line + i < lines) F(store)(place + i * PANEL, square[i]);
-        }
-}
 
 /* Up to ROWS rows of a, against one panel of b. */
 typedef struct {
