@@ -18,6 +18,7 @@ from refcomp.runtime.transforms import (
     vjp,
     vmap,
 )
+from refcomp.runtime.triton_kernel import triton_kernel
 from refcomp.trees import register_pytree
 
 _load_default_emitter()
@@ -53,5 +54,6 @@ __all__ = [
     "to_device",
     "to_numpy",
     "trace",
+    "triton_kernel",
     "unknown_size",
 ]

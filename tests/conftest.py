@@ -46,6 +46,9 @@ def pytest_configure(config):
         config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
     if not has_gpu() and not has_xpu():
         os.environ.setdefault("TRITON_INTERPRET", "1")
+    elif has_gpu() and importlib.util.find_spec("triton"):
+        # Imported first under TRITON_INTERPRET, its library could not compile a user's kernel.
+        importlib.import_module("triton.language")
     # JAX would otherwise take three quarters of the GPU's memory when it starts.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 

@@ -26,6 +26,7 @@ from refcomp.errors import RefcompError
 from refcomp.ir.graph import Graph
 from refcomp.runtime.cuda.graphs import Replay
 from refcomp.runtime.executor import Executor, Routine, callers_memory, routine_steps
+from refcomp.runtime.routines import user_steps
 from refcomp.schedule.program import Program
 from refcomp.schedule.schedule import prepare, schedule
 from refcomp.schedule.series import with_series
@@ -129,12 +130,16 @@ def _load(
         Replay if machines.name_for(devices) == "cuda" else None,
     )
     loader, steps = Loader(machine, setting), routine_steps(program)
-    unaligned = callers_memory(program)
+    unaligned, users = callers_memory(program), list[Routine]()
+    if launches := user_steps(program):
+        from emitters.triton.users import routine_for
+
+        users = [routine_for(step, machines.name_for(devices)) for step in launches]
 
     def routines(inputs_aligned: bool) -> list[Routine]:
         if inputs_aligned:
-            return loader.routines(steps, written)
-        return loader.routines(steps, write_launches(steps, setting, unaligned), unaligned)
+            return loader.routines(steps, written) + users
+        return loader.routines(steps, write_launches(steps, setting, unaligned), unaligned) + users
 
     executor = Executor(program, devices, machine, routines, join)
     return Executable(executor.run, loader.was_cached)

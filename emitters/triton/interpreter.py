@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
+import itertools
 import threading
 import warnings
 import weakref
@@ -25,6 +26,7 @@ from emitters.triton.interpreter_combining import speed_up_combining
 from emitters.triton.interpreter_numerics import LIBDEVICE, correct_builder
 from emitters.triton.machines import Launcher
 from emitters.triton.source import KernelSource, define, parameter_format
+from emitters.triton.users import Span, UserRoutine
 
 _ALIGNMENT = 256
 # Fresh memory reads as NaN or -1, so a kernel that counts on zeros fails here as on a GPU.
@@ -70,28 +72,64 @@ class _InterpretedLauncher:
     def __init__(self, kernel: KernelSource) -> None:
         self._kernel = kernel
         self._function = _rewritten(define(kernel, _REPLACEMENTS).fn)
-        self._types = [(parameter_format(k), tl.str_to_ty(k, None)) for k in kernel.signature]
 
     def __call__(self, programs: int, /, *arguments: float) -> None:
         for position in self._kernel.aligned:
             # A GPU would fault, or compute something else.
             if programs and arguments[position] % 16:
                 raise ValueError(f"Argument {position} of {self._kernel.name} is not aligned")
-        builder = interpreter.interpreter_builder
-        pointers = [x for x, (_, kind) in zip(arguments, self._types) if kind.is_ptr()]
+        typed = list(zip(arguments, self._kernel.signature, strict=True))
         with _running, _interpreting() as patches:
-            _check_addresses(patches, pointers, self._kernel.name)
-            values = [
-                tl.tensor(interpreter.TensorHandle(_cell(value, code, kind), kind), kind)
-                for value, (code, kind) in zip(arguments, self._types, strict=True)
-            ]
-            builder.set_grid_dim(programs, 1, 1)
-            for program in range(programs):
-                builder.set_grid_idx(program, 0, 0)
-                self._function(*values)
+            _check_addresses(patches, [x for x, kind in typed if kind[0] == "*"], self._kernel.name)
+            _run(self._function, (programs, 1, 1), [_tensor(*pair) for pair in typed])
 
     def on_grid(self, programs: int) -> Callable[..., None]:
         return functools.partial(self, programs)
+
+
+def _run(function: Callable[..., Any], grid: Sequence[int], values: Sequence[Any]) -> None:
+    builder = interpreter.interpreter_builder
+    builder.set_grid_dim(*grid)
+    for program in itertools.product(*map(range, grid)):
+        builder.set_grid_idx(*program)
+        function(*values)
+
+
+def interpret_users(routine: UserRoutine, *operands: Any) -> None:
+    """There is nothing to time here, so an autotuned kernel runs in its first configuration."""
+    bound, definition = routine.bound(routine.variants[0], operands), routine.definition
+    given = iter(bound.values)
+    with _running, _interpreting() as patches:
+        values = [
+            x.value if x.kind == "constexpr" else _tensor(next(given), x.kind)
+            for x in bound.parameters
+        ]
+        written = routine.spans(operands, is_written=True)
+        spans = written + routine.spans(operands, is_written=False)
+        _check_addresses(patches, [start for start, _ in spans], definition.name)
+        _check_writes(patches, written, definition.undeclared_write)
+        _run(_rewritten(definition.function.fn), bound.grid, values)
+
+
+def _check_writes(patches: Any, spans: Sequence[Span], refusal: Callable[[], Exception]) -> None:
+    def checked(method: str, position: int, mask_position: int | None) -> None:
+        unchecked = getattr(interpreter.interpreter_builder, method)
+
+        def write(*operands: Any, **settings: Any) -> Any:
+            stray = True if mask_position is None else operands[mask_position].data.astype(bool)
+            for start, end in spans:
+                stray = stray & (
+                    (operands[position].data < start) | (operands[position].data >= end)
+                )
+            if np.any(stray):
+                raise refusal()
+            return unchecked(*operands, **settings)
+
+        patches.set_attr(interpreter.interpreter_builder, method, write)
+
+    checked("create_masked_store", 0, 2)
+    checked("create_atomic_rmw", 1, 3)
+    checked("create_atomic_cas", 0, None)
 
 
 def _check_addresses(patches: Any, pointers: Sequence[float], name: str) -> None:
@@ -117,9 +155,10 @@ def _check_addresses(patches: Any, pointers: Sequence[float], name: str) -> None
     checked("create_masked_store", 2)
 
 
-def _cell(value: float, code: str, kind: Any) -> Any:
-    cell = np.array([value], code)
-    return cell.view(np.uint64) if kind.is_ptr() else cell
+def _tensor(value: float, name: str) -> Any:
+    cell, kind = np.array([value], parameter_format(name)), tl.str_to_ty(name, None)
+    data = cell.view(np.uint64) if kind.is_ptr() else cell
+    return tl.tensor(interpreter.TensorHandle(data, kind), kind)
 
 
 @functools.cache

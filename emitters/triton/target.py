@@ -61,6 +61,7 @@ TARGET = Target(
     is_atomic=is_atomic,
     has_epilogues=True,
     has_online_softmax=True,
+    launches_users=True,
     splits_scans=True,
     splits_long_rows=True,
 )

@@ -19,7 +19,7 @@ from emitters.triton.source import KernelSource, define
 from refcomp.errors import RefcompError
 from refcomp.runtime import cache
 
-_WARP_SIZE = 32
+WARP_SIZE = 32
 _ADVICE = 'This is a fault in refcomp or Triton: please report it. backend="c" avoids it.'
 
 # The fields of a Binary that describe its launch, and the cubin or SPIR-V.
@@ -53,10 +53,10 @@ def run_triton(
             signature=dict(zip(function.arg_names, kernel.signature, strict=True)),
             attrs={(position,): [["tt.divisibility", 16]] for position in sorted(kernel.aligned)},
         )
-        with _triton_caching_in(cache_folder):
-            return triton.compile(source, GPUTarget(*target, _WARP_SIZE), options)
+        with triton_caching_in(cache_folder):
+            return triton.compile(source, GPUTarget(*target, WARP_SIZE), options)
     except Exception as error:
-        cause = f"Triton could not compile {kernel.name} for {called}:\n{_explain(error)}"
+        cause = f"Triton could not compile {kernel.name} for {called}:\n{explain(error)}"
         raise _failure(cause) from error
 
 
@@ -71,7 +71,7 @@ def compile_here(
     metadata = compiled.metadata
     launch = {
         "name": metadata.name,
-        "threads": _WARP_SIZE * metadata.num_warps,
+        "threads": WARP_SIZE * metadata.num_warps,
         "shared_bytes": metadata.shared,
         "scratch_bytes": metadata.global_scratch_size,
     }
@@ -83,14 +83,14 @@ def _failure(cause: str) -> RefcompError:
     return RefcompError(cause, cache.SPACE_ADVICE if has_no_room else _ADVICE)
 
 
-def _explain(error: BaseException) -> str:
+def explain(error: BaseException) -> str:
     """Triton gives the line in one exception, and the reason in its cause."""
     own = f"{type(error).__name__}: {error}"
-    return f"{own}\n{_explain(error.__cause__)}" if error.__cause__ else own
+    return f"{own}\n{explain(error.__cause__)}" if error.__cause__ else own
 
 
 @contextlib.contextmanager
-def _triton_caching_in(folder: str) -> Iterator[None]:
+def triton_caching_in(folder: str) -> Iterator[None]:
     """Set TRITON_CACHE_DIR unless the user has, and only while some thread of ours compiles."""
     global _compilations_using_our_folder
     with _setting_up:

@@ -76,6 +76,8 @@ def _call_instance(tracer: Tracer, instance: Instance, args: Args, kwargs: Kwarg
     if isinstance(real, CustomOp) and source:
         tracer.outside.guard("{}.definition is {}", source, real.definition)
         return op_calls.call_op(tracer, real.definition, args, kwargs)
+    if type(real).__name__ == "ConstexprFunction":  # such as triton.cdiv
+        return tracer.call(tracer.attribute(instance, "fn"), args, kwargs)
     if type(real) is functools.partial:
         function, first, keywords = (
             tracer.attribute(instance, n) for n in ("func", "args", "keywords")

@@ -56,8 +56,10 @@ class Layout:
         return tuple(stride * itemsize for stride in self.strides)
 
     def is_dense(self, order: Sequence[int] | None = None) -> bool:
-        wanted = Layout.dense(self.shape, order).strides
-        same = all(n == 1 or a == b for n, a, b in zip(self.shape, self.strides, wanted))
+        return self.has_strides_of(Layout.dense(self.shape, order))
+
+    def has_strides_of(self, other: Layout) -> bool:
+        same = all(n == 1 or a == b for n, a, b in zip(self.shape, self.strides, other.strides))
         return same or self.size == 0
 
     @property

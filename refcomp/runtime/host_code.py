@@ -16,7 +16,7 @@ import numpy as np
 from refcomp.ir import ops
 from refcomp.ir.types import DType
 from refcomp.runtime.callouts import Copy, Server
-from refcomp.runtime.routines import Joiner, Routine, Task, operands, routine_steps
+from refcomp.runtime.routines import Joiner, Routine, Task, operands, routine_steps, user_steps
 from refcomp.schedule.loops import (
     Apply,
     Argument,
@@ -45,6 +45,7 @@ from refcomp.schedule.program import (
     Steps,
     Stop,
     Swap,
+    UserLaunch,
     all_steps,
     blocks_of,
     buffers_of,
@@ -90,7 +91,9 @@ class HostCode:
         self._names: dict[Buffer | Atom | Expr, str] = {}
         self._globals: dict[str, Any] = {"allocate": allocate, "read": read, "result": result}
         self._globals |= {self._name(buffer): at for buffer, at in constants.items()}
-        self._positions = {id(step): k for k, step in enumerate(routine_steps(program))}
+        self._positions = {
+            id(step): k for k, step in enumerate([*routine_steps(program), *user_steps(program)])
+        }
         self._functions: list[list[str]] = []
         self._state: dict[str, None] = {}  # the locals that steps assign to
         self._computes = False
@@ -188,7 +191,7 @@ class HostCode:
             if isinstance(step, Assign):
                 lines += self._step(step, 0)
                 continue
-            if isinstance(step, Launch | Product):
+            if isinstance(step, Launch | Product | UserLaunch):
                 arguments = self._arguments(step)
             else:
                 arguments = self._name(buffers_of(step)[-1])  # its condition
@@ -199,7 +202,7 @@ class HostCode:
 
     def _step(self, step: Step, depth: int) -> list[str]:
         match step:
-            case Launch() | Product():
+            case Launch() | Product() | UserLaunch():
                 return [self._call(step)]
             case Series(body):
                 return self._series_call(step) if self._has_series else self._block(body, depth)
@@ -240,10 +243,10 @@ class HostCode:
             body.append(f"if not {self._number(step.goes_on)}: break")
         return _under(f"for {self._assigned(step.index)} in {turns}:", body)
 
-    def _call(self, step: Launch | Product) -> str:
+    def _call(self, step: Launch | Product | UserLaunch) -> str:
         return f"routine{self._positions[id(step)]}({self._arguments(step)})"
 
-    def _arguments(self, step: Launch | Product) -> str:
+    def _arguments(self, step: Launch | Product | UserLaunch) -> str:
         return ", ".join(self._address(*operand) for operand in operands(step))
 
     def _allocation(self, buffer: Buffer, nbytes: str) -> list[str]:

@@ -8,8 +8,8 @@ from typing import TypeAlias
 
 from refcomp.ir.types import INT64
 from refcomp.schedule.loops import Buffer, Role
-from refcomp.schedule.program import Launch, Product, Program, Swap, all_steps
-from refcomp.shapes.affine import Size, variables
+from refcomp.schedule.program import Launch, Product, Program, Swap, UserLaunch, all_steps
+from refcomp.shapes.affine import Size, Variable, variables
 
 # In bytes: the widest load that a GPU has.
 ALIGNMENT = 16
@@ -43,28 +43,39 @@ class Task:
 Joiner: TypeAlias = Callable[[Sequence[Task]], Routine]
 
 
+def user_steps(program: Program) -> list[UserLaunch]:
+    """Their routines follow those of `routine_steps`. Only a target that asks for them has any."""
+    return [step for step in all_steps(program.steps) if isinstance(step, UserLaunch)]
+
+
 def routine_steps(program: Program) -> list[Launch | Product]:
     """The launches and products in the order of the program's text, and then the homecomings."""
     steps = [step for step in all_steps(program.steps) if isinstance(step, Launch | Product)]
     return [*steps, *(homecoming.copy for homecoming in program.homecomings)]
 
 
-def operands(step: Launch | Product) -> tuple[tuple[Buffer, Size], ...]:
+def operands(step: Launch | Product | UserLaunch) -> tuple[tuple[Buffer, Size], ...]:
     """What the step's routine is called with: buffers, each with an offset in elements.
 
     A product has a, b and c, a scalar for each variable in their shapes and strides, and then the
-    operands of its epilogue.
+    operands of its epilogue. A user's kernel has its arguments, and then its variables.
     """
     if isinstance(step, Launch):
         return step.arguments
+    if isinstance(step, UserLaunch):
+        return *((x.buffer, x.layout.offset) for x in step.arguments), *map(_scalar, step.variables)
     places = step.a, step.b, step.c
     used = variables(*(size for x in places for size in (*x.layout.shape, *x.layout.strides)))
     in_order = sorted(used, key=lambda variable: variable.serial)
     return (
         *((place.buffer, place.layout.offset) for place in places),
-        *((Buffer(each.name, INT64, 1, Role.SCALAR, variable=each), 0) for each in in_order),
+        *map(_scalar, in_order),
         *(step.epilogue.arguments if step.epilogue else ()),
     )
+
+
+def _scalar(variable: Variable) -> tuple[Buffer, Size]:
+    return Buffer(variable.name, INT64, 1, Role.SCALAR, variable=variable), 0
 
 
 def callers_memory(program: Program) -> set[Buffer]:

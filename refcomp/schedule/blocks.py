@@ -10,16 +10,28 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from refcomp.errors import RefcompError
 from refcomp.ir import ops
 from refcomp.ir.graph import Graph, Node, Value
 from refcomp.ir.layout import Layout
 from refcomp.ir.ops.control import always_goes_on
+from refcomp.ir.steps import view_layout
 from refcomp.ir.types import Kind
+from refcomp.schedule.fusion import whole
 from refcomp.schedule.loops import Buffer, Role
 from refcomp.schedule.lowering import Lowering, Shared, temporary
 from refcomp.schedule.merging import Move
 from refcomp.schedule.ownership import values_overwritten
-from refcomp.schedule.program import Allocate, Branch, Callout, Place, Repeat, all_steps
+from refcomp.schedule.program import (
+    Allocate,
+    Assign,
+    Branch,
+    Callout,
+    Place,
+    Repeat,
+    UserLaunch,
+    all_steps,
+)
 
 Places = tuple[Place, ...]
 
@@ -62,6 +74,12 @@ class BlockLowering(Lowering):
             self.places[value].buffer.is_local = False
         if isinstance(node.op, ops.Cond):
             self._branch(node, node.op)
+        elif (
+            isinstance(node.op, ops.Call)
+            and node.op.callee.is_kernel
+            and self.target.launches_users
+        ):
+            self._user_launch(node, node.op)
         elif isinstance(node.op, ops.Call):
             self._call(node, node.op)
         else:
@@ -99,6 +117,41 @@ class BlockLowering(Lowering):
                 self.define(size, self.places[size])
             self.work.append(Callout(None, (), places := fresh(outputs), node.location))
             self.places.update(zip(outputs, places))
+
+    def _user_launch(self, node: Node, op: ops.Call) -> None:
+        places, copies_back = [], []
+        for (k, steps, wanted, is_written), kind in zip(op.arguments, op.callee.kinds):
+            assert isinstance(wanted, Layout)
+            if kind is not Kind.ARRAY:
+                places.append(self._in_register(node.operands[k]))
+                continue
+            home = self.in_memory(node.operands[k], "a kernel of the user's reads it")
+            if (found := view_layout(home.layout, steps)) and found.has_strides_of(wanted):
+                places.append(Place(home.buffer, found))
+                continue
+            if sum(k == other for other, *_ in op.arguments) > 1:
+                raise RefcompError(
+                    f"The kernel {op.name} cannot be given these views of one array.",
+                    "Pass a copy of one of them.",
+                    node.location,
+                )
+            low, high = wanted.span
+            room = self.new_place(node.operands[k], Layout.dense((high - low,)), "of its strides")
+            places.append(copy := Place(room.buffer, replace(wanted, offset=-low)))
+            axes, index = whole(wanted.shape, wanted.order)
+            self.work.append(self._store(copy, index, self.shared.load(home, index, steps), axes))
+            back = self._store(home, index, self.shared.load(copy, index), axes, steps)
+            copies_back += [back] * is_written
+        self.work += [UserLaunch(op, tuple(places), node.location), *copies_back]
+        self.places.update({later: self.places[x] for x, later in op.updates(node)})
+
+    def _in_register(self, value: Value) -> Place:
+        if (place := self.places.get(value)) and place.buffer.role is Role.SCALAR:
+            return place
+        source = self.in_memory(value, "a kernel of the user's is passed it")
+        register = Buffer(value.name, value.dtype, 1, Role.SCALAR)
+        self.work.append(Assign(register, self.shared.load(source), self.location))
+        return Place(register, Layout((), ()))
 
     def _branch(self, node: Node, op: ops.Cond) -> None:
         condition, *operands = (self.places[operand] for operand in node.operands)

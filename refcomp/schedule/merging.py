@@ -30,6 +30,7 @@ from refcomp.schedule.program import (
     Callout,
     Place,
     Product,
+    UserLaunch,
     all_steps,
     buffers_of,
 )
@@ -109,7 +110,7 @@ def writes_of(work: Work) -> set[Buffer]:
             return {store.buffer for store in work.stores}
         case Product():
             return {work.c.buffer, *writes_of(work.epilogue)}
-        case Callout():
+        case Callout() | UserLaunch():
             return {place.buffer for place in work.written}
         case Move(target=place):
             return {place.buffer}

@@ -111,6 +111,24 @@ class Callout:
 
 
 @dataclass(frozen=True)
+class UserLaunch:
+    """A user's kernel. Each of its arguments is a register, or has the strides of NumPy's array."""
+
+    op: ops.Call
+    arguments: tuple[Place, ...]
+    location: Location
+
+    @property
+    def written(self) -> list[Place]:
+        return [place for place, given in zip(self.arguments, self.op.arguments) if given[3]]
+
+    @property
+    def variables(self) -> list[Variable]:
+        sizes = sizes_in((self.op.numbers, *(place.layout for place in self.arguments)))
+        return sorted(variables(*sizes), key=lambda variable: variable.serial)
+
+
+@dataclass(frozen=True)
 class Assign:
     """`register = value`, computed by the host. There is no loop in the value.
 
@@ -181,7 +199,17 @@ class Series:
 
 
 Step: TypeAlias = (
-    Launch | Product | Callout | Stop | Assign | Allocate | Swap | Branch | Repeat | Series
+    Launch
+    | Product
+    | UserLaunch
+    | Callout
+    | Stop
+    | Assign
+    | Allocate
+    | Swap
+    | Branch
+    | Repeat
+    | Series
 )
 Steps: TypeAlias = tuple[Any, ...]  # of `Step`, once the schedule is done
 
@@ -266,6 +294,8 @@ def buffers_of(step: Step) -> list[Buffer]:
             return [step.a.buffer, step.b.buffer, step.c.buffer, *later]
         case Callout():
             return [place.buffer for place in step.places]
+        case UserLaunch():
+            return [place.buffer for place in step.arguments]
         case Assign():
             read = (x.buffer for x in walk([step.value]) if isinstance(x, Load | Argument))
             return [step.register, *read]

@@ -20,6 +20,7 @@ from refcomp.schedule.program import (
     Callout,
     Place,
     Product,
+    UserLaunch,
     all_steps,
     buffers_of,
     map_blocks,
@@ -72,7 +73,7 @@ def _promotable(items: list[Any], host_loads: bool) -> set[Buffer]:
                 reads[target.buffer].add(source.buffer)
                 if target.layout.shape:
                     in_memory.update([target.buffer, source.buffer])
-            case Product() | Callout():
+            case Product() | Callout() | UserLaunch():
                 in_memory.update(buffers_of(item))
         in_memory.update(x.buffer for x in exprs if isinstance(x, Load) and x.index != 0)
     found = {b for b in reads if b.role is Role.TEMPORARY and b.size == 1 and b not in in_memory}

@@ -26,6 +26,7 @@ from refcomp.schedule.moves import Mover
 from refcomp.schedule.ownership import give_ownership
 from refcomp.schedule.pad_products import pad_products
 from refcomp.schedule.program import (
+    Assign,
     Homecoming,
     Place,
     Product,
@@ -70,7 +71,7 @@ def preparations(target: Target) -> dict[str, Pass]:
 def schedule(prepared: Graph, target: Target) -> Program:
     shared = Shared(target)
     inputs, outputs, work = lower_program(prepared, shared)
-    if shared.registers or any(map(blocks_of, work)):
+    if shared.registers or any(blocks_of(item) or isinstance(item, Assign) for item in work):
         work = with_registers(work, shared)
     mover = Mover(shared)
     kernels = Kernels(prepared.name, shared.exprs, shared.registers, target.row_streams)

@@ -14,6 +14,7 @@ from refcomp.schedule.program import (
     Repeat,
     Series,
     Step,
+    UserLaunch,
     all_steps,
     map_blocks,
 )
@@ -32,7 +33,9 @@ def with_series(
     def joins(step: Step) -> bool:
         if isinstance(step, Launch | Product):
             return can_join(step)
-        return isinstance(step, Series) or (isinstance(step, Assign) and not waits(step))
+        return isinstance(step, Series | UserLaunch) or (
+            isinstance(step, Assign) and not waits(step)
+        )
 
     def gathered(block: Iterable[Step]) -> Iterator[Step]:
         for is_joining, run in itertools.groupby(block, joins):

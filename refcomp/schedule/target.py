@@ -57,6 +57,8 @@ class Target:
     splits_scans: bool = False
     # Whether to split each long row of a softmax or a variance, even if there are many.
     splits_long_rows: bool = False
+    # Whether a user's Triton kernel is a `UserLaunch`, and not a call of Python.
+    launches_users: bool = False
     # Given a `pad_products.Trial`, whether that product is better padded.
     pays_to_pad: Callable[[Any], bool] | None = None
 

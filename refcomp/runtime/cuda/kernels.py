@@ -76,10 +76,12 @@ class Kernel:
         device.call("cuFuncSetAttribute", self._function, limit, shared_bytes)
 
     def __call__(self, programs: int, /, *arguments: float) -> None:
-        if not programs:
-            return
-        device = gpu()
-        scratch = Block(self._scratch_bytes * programs) if self._scratch_bytes else None
+        if programs:
+            self.on_axes((programs, 1, 1), arguments)
+
+    def on_axes(self, grid: tuple[int, int, int], arguments: Sequence[float]) -> None:
+        device, (x, y, z) = gpu(), grid
+        scratch = Block(self._scratch_bytes * x * y * z) if self._scratch_bytes else None
         scratch_pointer = scratch.pointer if scratch else 0
         slots, table = _parameters.slots_and_table_address
         try:
@@ -87,21 +89,22 @@ class Kernel:
         except OverflowError:
             self._pack(slots, 0, *self._round(arguments), scratch_pointer, 0)
         (status,) = device.api.cuLaunchKernel(
-            self._function, programs, 1, 1, self._threads, 1, 1,
+            self._function, x, y, z, self._threads, 1, 1,
             self._shared_bytes, device.stream, table, 0,
         )  # fmt: skip
         if status:
             raise failure(f"the launch of {self._name}", status)
 
-    def describer(self, programs: int) -> Callable[[Sequence[float]], Any]:
+    def describer(self, programs: int | tuple[int, int, int]) -> Callable[[Sequence[float]], Any]:
         """From arguments to the parameters of a node, which hold until its next call.
 
         The node has its scratch memory for as long as this function lives.
         """
         slots, table = _slots(len(self._formats) + 2)
-        scratch, node = Block(self._scratch_bytes * programs), gpu().api.CUDA_KERNEL_NODE_PARAMS()
+        x, y, z = (programs, 1, 1) if isinstance(programs, int) else programs
+        scratch, node = Block(self._scratch_bytes * x * y * z), gpu().api.CUDA_KERNEL_NODE_PARAMS()
         node.func, node.sharedMemBytes = self._function, self._shared_bytes
-        node.gridDimX, node.gridDimY, node.gridDimZ = programs, 1, 1
+        node.gridDimX, node.gridDimY, node.gridDimZ = x, y, z
         node.blockDimX, node.blockDimY, node.blockDimZ = self._threads, 1, 1
         node.kernelParams = table.ctypes.data
 

@@ -10,8 +10,8 @@ from refcomp.runtime.cuda.driver import failure, gpu
 from refcomp.runtime.cuda.kernels import Kernel, built_in
 
 Arguments: TypeAlias = tuple[Any, ...]
-# From a routine's arguments to the kernel that it launches, its programs, and its own arguments.
-Resolver: TypeAlias = Callable[..., tuple[Kernel, int, Arguments]]
+# From a routine's arguments to the kernel that it launches, its grid, and its own arguments.
+Resolver: TypeAlias = Callable[..., tuple[Kernel, Any, Arguments]]
 
 
 class Node(Protocol):
@@ -27,7 +27,7 @@ class KernelNode:
 
     def __init__(self, resolve: Resolver) -> None:
         self._resolve, self._api = resolve, gpu().api
-        self._launch: tuple[Kernel, int] | None = None
+        self._launch: tuple[Kernel, Any] | None = None
 
     def add(self, graph: Any, after: Sequence[Any], arguments: Arguments) -> Any:
         described = self._described(arguments)
