@@ -151,6 +151,7 @@ def _compare(expected: Observation, actual: Observation, call: Call) -> Verdict:
         _form_differences(expected.arguments, actual.arguments, "arguments"),
         _value_differences(expected.result, actual.result, call),
         _buffer_differences(expected.arguments, actual.arguments, call.buffer_tolerance),
+        _state_differences(expected.arguments, actual.arguments),
         _sharing_differences(expected, actual),
     )
     difference = next(differences, None)
@@ -198,6 +199,15 @@ def _buffer_differences(expected: Any, actual: Any, tolerance: Tolerance) -> Ite
     for path, wanted in _arrays(expected, "arguments").items():
         if difference := first_difference(buffer_of(wanted), buffer_of(found[path]), tolerance):
             yield f"the buffer under {path}: {difference}"
+
+
+def _state_differences(expected: Any, actual: Any) -> Iterator[str]:
+    """The numbers in the lists and dicts among the arguments."""
+    found = leaves(actual, "arguments")
+    for path, wanted in leaves(expected, "arguments").items():
+        if isinstance(wanted, int | float | np.generic) and wanted is not found[path]:
+            if difference := first_difference(np.asarray(wanted), np.asarray(found[path]), EXACT):
+                yield f"{path}: {difference}"
 
 
 def _sharing(observation: Observation) -> set[tuple[str, str]]:

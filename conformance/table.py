@@ -264,6 +264,7 @@ SHAPES = (
     Op("np.rollaxis(x, 2), x.swapaxes(0, 2), np.matrix_transpose(x)", cube, quick=KINDS),
     Op("np.flipud(x), np.fliplr(x)", cube, quick=KINDS),
     Op("np.atleast_1d(x), np.atleast_2d(x), np.atleast_3d(x)", one, quick=KINDS),
+    Op("[step for n, step in zip(x.shape, (x + x).strides) if n > 1 and x.size]", one, quick=KINDS),
     Op("np.shape(x), np.ndim(x), np.size(x), x.itemsize, x.nbytes", one, quick=KINDS),
     Op("np.isscalar(x), np.iterable(x), x.astype(np.result_type(x, 1.0))", one, quick=KINDS),
     Op("np.isrealobj(x), np.iscomplexobj(x)", one, quick=KINDS),

@@ -22,7 +22,7 @@ ALIASING = "shares its memory with another one"
 _DRIVER = """
 import refcomp as rc
 
-compiled = rc.compile(program, backend={backend!r}, dynamic={dynamic})
+compiled = rc.compile(program, backend={backend!r}, dynamic={dynamic}, freeze={freeze})
 for call in {calls}:
     for function in program, compiled:
         inputs = arguments(call)
@@ -57,6 +57,7 @@ class Program:
     dynamic: bool | None = None  # as the option of `rc.compile`
     may_be_refused: bool = False  # for a documented reason
     has_aliased_arguments: bool = False  # which gives one more such reason
+    freezes: bool = False
 
     def __repr__(self) -> str:
         return f"\n{self.source}"
@@ -83,9 +84,13 @@ class Program:
         return Finding(emitter, verdict, last.name)
 
     def verdict_at(self, stage: stages.Stage) -> Verdict:
-        return self.judge(functools.partial(stage.compile, dynamic=self.dynamic))
+        return self.judge(
+            functools.partial(stage.compile, dynamic=self.dynamic, freeze=self.freezes)
+        )
 
     def script(self, backend: str) -> str:
         """A script that needs only refcomp, and prints NumPy's results beside the compiled ones."""
-        driver = _DRIVER.format(backend=backend, dynamic=self.dynamic, calls=self.calls)
+        driver = _DRIVER.format(
+            backend=backend, dynamic=self.dynamic, calls=self.calls, freeze=self.freezes
+        )
         return f"{PRELUDE}\n\n{self.source}\n{driver}"

@@ -69,9 +69,11 @@ def _after(name: str, backend: str, passes: Sequence[Pass] | None) -> Stage:
     def compile(
         function: Any,
         dynamic: bool | None = None,
+        freeze: bool = False,
         activation_memory_budget: float = 1.0,
         activation_memory_budget_solver: str = "dp",
     ) -> Any:
+        """Nothing is frozen here, so a fault of that pass is laid to the emitter."""
         budget = Budget(activation_memory_budget, activation_memory_budget_solver)
         return Stopped(function, ORACLE, Options(), dynamic, budget)
 

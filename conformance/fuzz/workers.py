@@ -16,6 +16,7 @@ from typing import NamedTuple
 
 from conformance.fuzz import campaign, strategies
 from conformance.fuzz.control.reduction import reduce
+from conformance.fuzz.custom import extended
 from conformance.fuzz.program import Finding, Program
 from conformance.judge import Outcome, Verdict
 
@@ -34,6 +35,7 @@ class Settings:
     max_lines: int
     every_pass: bool = False
     shrink: bool = True
+    extends: bool = False  # whether the programs get ops, state and the like
 
 
 class Result(NamedTuple):
@@ -110,11 +112,14 @@ def _work(pipe: Connection, settings: Settings, seed: str, cache: str) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent, which sums up
 
     def stream(kind: str) -> Iterator[tuple[Program, Finding]]:
-        def check(program: Program) -> Finding:
-            pipe.send(Result(kind, program, None))
+        def final(program: Program) -> Program:
+            return extended(program, kind, settings.emitter) if settings.extends else program
+
+        def check(drawn: Program) -> Finding:
+            pipe.send(Result(kind, program := final(drawn), None))
             return program.check(settings.emitter, settings.every_pass)
 
-        return _findings(kind, check, settings, seed)
+        return ((final(x), finding) for x, finding in _findings(kind, check, settings, seed))
 
     streams = {kind: stream(kind) for kind in settings.mix}
     for kind in Random(seed).choices([*streams], [*settings.mix.values()], k=PROGRAMS_PER_PROCESS):

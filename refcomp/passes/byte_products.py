@@ -27,15 +27,17 @@ from refcomp.shapes.affine import is_static, static
 _LEAST_SCALE, _GREATEST_SCALE = 2.0**-30, 2.0**30
 
 
-def narrow_products(graph: Graph) -> Graph:
+def narrow_products(graph: Graph, widest: int) -> Graph:
     """Afterwards no int8 matrix is widened only to be multiplied: it is the right operand itself.
 
-    A constant scale for each output channel is applied to the product instead.
+    That is for floats of up to `widest` bytes. A constant scale for each output channel is applied
+    to the product instead.
     """
     casts = (node for node in all_nodes(graph.nodes) if isinstance(node.op, ops.Cast))
     if not any(node.operands[0].dtype == INT8 for node in casts):
         return graph
-    graph, made = map_subgraphs(graph, narrow_products), dict[Value, Node]()
+    graph = map_subgraphs(graph, lambda inner: narrow_products(inner, widest))
+    made: dict[Value, Node] = {}
     uses = Counter(x for node in graph.nodes for x in node.operands)
 
     def rule(builder: Builder, node: Node) -> Value | None:
@@ -43,6 +45,8 @@ def narrow_products(graph: Graph) -> Graph:
         if not (isinstance(node.op, ops.Matmul) and is_float(node.operands[0].dtype)):
             return None
         a, b = (Term(builder, operand) for operand in node.operands)
+        if a.dtype.itemsize > widest:
+            return None
         if found := _weights(b, made, -2):
             return _scaled(product(node.op, a, found[0]), found[1]).value
         if found := _weights(a, made, -1):

@@ -52,9 +52,9 @@ def prepare(graph: Graph, target: Target) -> Graph:
 
 
 def preparations(target: Target) -> dict[str, Pass]:
-    pays = target.pays_to_pad
+    pays, widest = target.pays_to_pad, target.widens_bytes_to
     return {
-        **({"narrow_products": narrow_products} if target.product_takes_bytes else {}),
+        **({"narrow_products": lambda x: narrow_products(x, widest)} if widest else {}),
         **({"fuse_product_casts": fuse_product_casts} if target.product_converts else {}),
         **({"split_product_casts": split_product_casts} if target.product_widens else {}),
         **({"rotate_loops": rotate_loops} if target.steers_itself else {}),

@@ -38,8 +38,8 @@ class Target:
     has_epilogues: bool = False
     # Whether a `Product` of 16-bit floats always gives float32.
     product_widens: bool = False
-    # Whether the right operand of a `Product` of floats may be int8.
-    product_takes_bytes: bool = False
+    # A `Product` of floats of up to this many bytes may have a right operand of int8.
+    widens_bytes_to: int = 0
     # For rows of this many bytes or more the emitter keeps a row of totals, and so takes a longer
     # piece. A `column_piece` of them could also compete for one set of the cache.
     wide_row_bytes: int | None = None
