@@ -41,3 +41,8 @@ def test_the_examples_of_custom_ops_and_effects(run_python):
     pytest.importorskip("cffi")
     printed = run_python("".join(examples("docs/extending.md")))
     assert printed.startswith("[0. 1. 0.]\n[[4 2]\n [2 4]]\nlargest 1.50\nlargest 0.75\nresult [")
+
+
+def test_the_examples_of_state_and_random_numbers(run_python):
+    pytest.importorskip("cffi")
+    assert run_python("".join(examples("docs/state.md"))) == "10 10 2\n[0. 2. 2. 2.]\n"
