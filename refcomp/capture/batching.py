@@ -87,12 +87,14 @@ def vmap(tracer: Tracer, fn: Any, settings: Any, /, *args: Any, **kwargs: Any) -
         )
         for k, x in mapped.items()
     }
-    given = rebuild([formals.get(k, x) for k, x in enumerate(leaves)])
+    line, places = tracer.line, iter(axes)
     # What is not mapped is passed as it is, and need not be a tree of arrays.
-    positional = [mine if _holds(tracer, mine, formals) else x for mine, x in zip(given[0], args)]
-    line = tracer.line
+    counts = [len(flatten(tracer, x)[0]) for x in args]
+    is_mapped = [{next(places) for _ in range(n)} - {None} for n in counts]
 
     def call() -> list[Any]:
+        given = rebuild([formals.get(k, x) for k, x in enumerate(leaves)])
+        positional = [mine if flag else x for mine, x, flag in zip(given[0], args, is_mapped)]
         with unchanged(positional, args), tracer.changes.barring("The function of rc.vmap"):
             result = tracer.call(fn, tuple(positional), given[1])
             tracer.line = line
@@ -126,10 +128,6 @@ def vmap(tracer: Tracer, fn: Any, settings: Any, /, *args: Any, **kwargs: Any) -
     results = [_placed(x, found.get(id(x)), axis) for x, axis in zip(inner.result, outline[1])]
     inner.write_back(values[len(inner.leaves) :])
     return outline[0](results)
-
-
-def _holds(tracer: Tracer, tree: Any, formals: dict[int, Traced]) -> bool:
-    return not set(map(id, formals.values())).isdisjoint(map(id, flatten(tracer, tree)[0]))
 
 
 def _placed(like: Any, term: Term | None, axis: int | None) -> Any:

@@ -80,14 +80,30 @@ class Python(Callee):
             return [np.asarray(x)]
         if type(like) is Inner and type(x) is like.cls and (found := trees.opened(x)):
             if list(found[1]) == list(like.children):
+                self._require_static(found[2], like)
                 pairs = zip(found[1].values(), like.children.values())
                 return [leaf for pair in pairs for leaf in self._arrays(*pair)]
         declared = "an array" if type(like) is Slot else built(like, _shown, _shown_node)
         raise RefcompError(
             f"The op {self.name} returns a {type(x).__name__} "
             f"where its shape rule says {declared}.",
-            "Give it a rule with def_shape, of the same structure as its result.",
+            "Give it a rule with def_shape, of the same structure and order as its result.",
         )
+
+    def _require_static(self, static: Any, like: Inner) -> None:
+        """The program was traced with the rule's."""
+        if static is None and like.static is None:
+            return
+        declared = built(like.static, lambda x: x, trees.closed)
+        ours, theirs = map(trees.tree_leaves, (static, declared))
+        if len(ours) != len(theirs) or not all(
+            x is y or np.array_equal(x, y) for x, y in zip(ours, theirs)
+        ):
+            raise RefcompError(
+                f"The op {self.name} returns a {like.cls.__name__} with {static!r} "
+                f"where its shape rule says {declared!r}.",
+                "Let the rule give the same for all that is not an array.",
+            )
 
     def pullback(self, node: Node, types: Sequence[Type]) -> Graph:
         from refcomp.capture import op_rules

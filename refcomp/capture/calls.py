@@ -130,7 +130,11 @@ def _call_fixed(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> An
         return dispatch.call(tracer.recorder, function, args, kwargs)
     if draws.is_function(function):
         return draws.call(tracer, function, args, kwargs)
-    if function in _PURE or getattr(function, "__objclass__", None) in _VALUE_TYPES:
+    owner = getattr(function, "__objclass__", None)
+    if owner in (dict, list) and args and isinstance(args[0], Instance) and args[0]._source:
+        if isinstance(args[0]._real, owner):
+            return tracer.containers.method(args[0], function.__name__)(*args[1:], **kwargs)
+    if function in _PURE or owner in _VALUE_TYPES:
         result = function(*args, **kwargs)
         tracer.containers.after_use(*args[:1], None)
         return result

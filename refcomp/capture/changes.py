@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING, Any
 from refcomp.capture.branches import branch, name_of
 from refcomp.capture.objects import MISSING, Perhaps
 from refcomp.capture.outside import ScalarInput
+from refcomp.capture.reach import Reach
 from refcomp.capture.sources import listed
 from refcomp.capture.state import Overlay, Reaches, State
 from refcomp.capture.strategy import Retrace
@@ -53,6 +54,7 @@ class Changes(Reaches):
         self.barred = ""  # the function in progress, if it may have to run more than once
         self._used: dict[Any, tuple[Any, set[Any]]] = {}  # by source: the holder, and which keys
         self._copied_cells: dict[int, str] = {}
+        self.bodies: dict[Any, str] = {}  # of the ops that are called, with their names
 
     def reached(self) -> Iterable[Any]:
         return self.assigned, *(mirror.now for mirror in self.mirrors.values())
@@ -164,6 +166,8 @@ class Changes(Reaches):
         """Guard that holders are one object just where they were, if a change could show it."""
         for cell in self._copied_cells.keys() & self.written.keys():
             raise cannot_replay(self._copied_cells[cell], "a function without source reads it")
+        for body, name in self.bodies.items():
+            self._require_apart(Reach(body), name)
         changed = {*self.written, *(k for k, x in self.mirrors.items() if x.has_changed)}
         keys: dict[type, set[Any]] = defaultdict(set)
         for real, used in self._used.values():
@@ -183,6 +187,20 @@ class Changes(Reaches):
             name = "what is changed is no other object that is read"
             self._tracer.outside.guard("{} == {}", distinct, len(firsts), name=name)
 
+    def _require_apart(self, reach: Reach, name: str) -> None:
+        shared = [x.name for x in self.assigned if reach.sees(self.written[x.holder].real, x.key)]
+        for mirror in self.mirrors.values():
+            if mirror.has_changed and reach.sees(mirror.holder.real, None):
+                shared.append(str(mirror.holder.source))
+        for source, (real, keys) in self._used.items():
+            shared += [f"{key} of {source}" for key in keys if reach.assigns(real, key)]
+        for what in shared:
+            raise RefcompError(
+                f"The op {name} and the compiled code both use {what}, and one of them changes it. "
+                "The other would not see that in time.",
+                "Pass the value to the op and return the new one, or leave it to one of them.",
+            )
+
     def release(self) -> None:
-        for table in (self.assigned, self.mirrors, self.written, self._used):
+        for table in (self.assigned, self.mirrors, self.written, self._used, self.bodies):
             table.clear()

@@ -11,7 +11,7 @@ import functools
 import types
 from typing import TYPE_CHECKING, Any
 
-from refcomp.capture.items import items_of
+from refcomp.capture.items import items_of, stored_item
 from refcomp.capture.objects import Instance
 from refcomp.capture.sources import Source
 from refcomp.capture.strategy import Retrace
@@ -117,9 +117,7 @@ class Containers:
             items: Any = self._items(list(real), keys)
         elif all(type(key) is str for key in real):
             outside.guard("{} == {}", keys, list(real))
-            items = {
-                k: outside.lift(v, outside.source("{}[{}]", source, k)) for k, v in real.items()
-            }
+            items = {key: stored_item(outside, real, source, key) for key in real}
         else:
             values = self._items(list(real.values()), outside.source("list({}.values())", source))
             items = dict(zip(self._items(list(real), keys), values))

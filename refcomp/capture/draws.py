@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from refcomp.capture.tracer import Tracer
 
 _MAKERS = "default_rng Generator RandomState PCG64 PCG64DXSM MT19937 Philox SFC64 SeedSequence"
+_PASSED_ON = {"seed": "seed", "ranf": "random_sample", "sample": "random_sample"}
 _SPARE_BYTES = 128  # the ints in a state have no fixed length
 
 
@@ -42,15 +43,15 @@ def generator_classes() -> tuple[type, ...]:
 
 
 def is_function(x: Any) -> bool:
-    """Whether it is `np.random.seed`, or makes a generator."""
+    """Whether it makes a generator, or passes the call on to NumPy's own."""
     name = getattr(x, "__name__", None) if generator_classes() and callable(x) else None
-    return name in ("seed", *_MAKERS.split()) and getattr(np.random, name) is x
+    return name in (*_PASSED_ON, *_MAKERS.split()) and getattr(np.random, name) is x
 
 
 def call(tracer: Tracer, function: Any, args: Any, kwargs: Any) -> Any:
-    if function is np.random.seed:
+    if function.__name__ in _PASSED_ON:
         whole = tracer.attribute(tracer.handle(np.random.mtrand), "_rand")
-        return method(whole, "seed")(*args, **kwargs)
+        return method(whole, _PASSED_ON[function.__name__])(*args, **kwargs)
     if tracer.changes.barred or any(region.is_loop for region in tracer.recorder.regions):
         raise RefcompError(
             "A generator cannot be made in a loop that stays one, in rc.vmap, or in a rule.",

@@ -80,12 +80,11 @@ def _differentiated(
 ) -> Isolated:
     """`call(args)`, with a formal for each leaf of those that have these numbers."""
     formals = [formal(x) for k in numbers for x in _floats(tracer, args[k], f"Argument {k}")]
-    chosen = dict(
-        zip(numbers, flatten(tracer, [args[k] for k in numbers], floats=True)[1](formals))
-    )
-    given, line = tuple(chosen.get(k, x) for k, x in enumerate(args)), tracer.line
+    rebuild, line = flatten(tracer, [args[k] for k in numbers], floats=True)[1], tracer.line
 
     def run() -> Any:
+        chosen = dict(zip(numbers, rebuild(formals)))  # in here: a class may compute as it is made
+        given = tuple(chosen.get(k, x) for k, x in enumerate(args))
         with unchanged(given, args):
             result = call(given)
             tracer.line = line

@@ -76,7 +76,7 @@ INTRINSICS[control_flow.associative_scan] = scans.associative_scan
 
 @_intrinsic(len)
 def _len(tracer: Tracer, x: Any, /) -> Any:
-    if isinstance(x, Instance) and isinstance(x._real, list | dict):
+    if isinstance(x, Instance) and isinstance(x._real, list | dict | collections.deque):
         return tracer.call_special(x, "__len__")  # which may be symbolic
     return integer(tracer.recorder, x.sizes[0]) if isinstance(x, Traced) and x.sizes else len(x)
 

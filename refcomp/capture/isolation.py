@@ -135,6 +135,13 @@ def isolate(
         with recorder.inside(region):
             result = run()
             parts = {id(x): x for x in flatten(tracer, result)[0] if isinstance(x, Traced)}
+            if any(
+                isinstance(x, Traced) and id(x) not in parts for x in flatten(tracer, result)[0]
+            ):
+                raise RefcompError(
+                    "This returns a tree whose registered flatten function computes new arrays.",
+                    "Let that function give the arrays that the object holds.",
+                )
             leaves = [x for x in parts.values() if not isinstance(x, HostScalar)]
             outputs = [x.term.value for x in leaves]
             others = besides_arrays(tracer, result)

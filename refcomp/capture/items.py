@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 
 from refcomp.capture.objects import MISSING, Instance, Perhaps, unwrapped
-from refcomp.capture.outside import ScalarInput
-from refcomp.capture.targets import DELETED, Appended, Holder, cannot_replay
+from refcomp.capture.outside import Outside, ScalarInput
+from refcomp.capture.targets import DELETED, Appended, Holder, Target, cannot_replay
 from refcomp.numpy_api.traced import HostScalar
 
 _KEYS = (str, int, float, bytes, type, type(None), np.number, np.dtype, enum.Enum)
@@ -30,8 +30,7 @@ class Items:
 
     def _item(self, key: Any) -> Any:
         """As it is outside."""
-        source = self._outside.source("{}[{}]", self._source, _part(key))
-        return self._outside.lift(self._real[_example(key)], source)
+        return stored_item(self._outside, self._real, self._source, key)
 
     def _outer_length(self, varies: bool = False) -> Any:
         self._changes.use(self._holder)
@@ -41,6 +40,16 @@ class Items:
     def _write(self, key: Any, value: Any) -> None:
         name = self._outside.source("{}[{}]", self._source, _part(key))
         self._changes.write(self._holder, key, value, str(name))
+
+
+def stored_item(outside: Outside, real: Any, source: Any, key: Any) -> Any:
+    """What the container holds, whatever a subclass's `__getitem__` would make of it."""
+    getters = (vars(cls).get("__getitem__") for cls in type(real).__mro__)
+    get = next(x for x in getters if x and not isinstance(x, types.FunctionType))
+    if get is type(real).__getitem__:
+        return outside.lift(real[_example(key)], outside.source("{}[{}]", source, _part(key)))
+    item = outside.source("{}({}, {})", get, source, _part(key), name=f"{source}[{_part(key)!r}]")
+    return outside.lift(get(real, _example(key)), item)
 
 
 def _example(key: Any) -> Any:
@@ -137,20 +146,26 @@ class DequeItems(Items):
         for value in list(values):
             self.append(value)
 
+    def _ends(self) -> list[Target]:
+        return [x for x in self._changes.targets_in(self._holder) if isinstance(x.key, Appended)]
 
-class ListItems(DequeItems):
     def _appended(self) -> list[Any]:
-        targets = self._changes.targets_in(self._holder)
-        return [self._changes.assigned[x] for x in targets if isinstance(x.key, Appended)]
-
-    def __iadd__(self, values: Any) -> Any:
-        self.extend(values)
-        return self._instance
+        return [self._changes.assigned[x] for x in self._ends()]
 
     def __len__(self) -> Any:
         if any(isinstance(value, Perhaps) for value in self._appended()):
             return NotImplemented
-        return self._outer_length(varies=True) + len(self._appended())
+        length = self._outer_length(varies=True) + len(self._appended())
+        if isinstance(self._real, list):
+            return length
+        most = self._outside.read(self._real, self._source, "maxlen")
+        return length if most is None or length < most else most
+
+
+class ListItems(DequeItems):
+    def __iadd__(self, values: Any) -> Any:
+        self.extend(values)
+        return self._instance
 
     def _position(self, index: Any, verb: str = "") -> Any:
         is_int = type(index) is int or (type(index) is ScalarInput and type(index.example) is int)
@@ -161,7 +176,17 @@ class ListItems(DequeItems):
             raise IndexError(f"list {verb}index out of range")
         return position
 
+    def _last(self, part: slice) -> Any:
+        """`log[-n:]`."""
+        start = part.start.concrete() if isinstance(part.start, HostScalar) else part.start
+        is_tail = type(start) is int and start < 0 and part.stop is part.step is None
+        if not is_tail or (length := self.__len__()) is NotImplemented:
+            return NotImplemented
+        return [self[k] for k in range(start, 0) if length >= -k]
+
     def __getitem__(self, index: Any) -> Any:
+        if type(index) is slice:
+            return self._last(index)
         if (position := self._position(index)) is NotImplemented:
             return NotImplemented
         if (beyond := position - self._outer_length(varies=True)) >= 0:
@@ -170,8 +195,11 @@ class ListItems(DequeItems):
 
     def __setitem__(self, index: Any, value: Any) -> Any:
         position = self._position(index, "assignment ")
-        if position is NotImplemented or position >= self._outer_length(varies=True):
+        if position is NotImplemented:
             return NotImplemented
+        if (beyond := position - self._outer_length(varies=True)) >= 0:
+            end = self._ends()[beyond]
+            return self._changes.write(self._holder, end.key, value, end.name)
         return self._write(position, value)
 
 

@@ -200,9 +200,9 @@ class Instance(StandIn):
     ) -> None:
         super().__init__(tracer, _class=cls, _real=real, _source=source, _fields={})
 
-    def _has_operators(self) -> bool:
+    def _has_operators(self, in_place: bool) -> bool:
         if (hook := getattr(self._class, "__array_ufunc__", MISSING)) is not MISSING:
-            return hook is None
+            return hook is None and not in_place
         return bool(getattr(self._class, "__array_priority__", 0) > 0)
 
     def _unwrapped(self) -> Any:

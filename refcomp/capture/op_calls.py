@@ -21,6 +21,7 @@ def call_op(tracer: Tracer, definition: Definition, args: Any, kwargs: Any) -> A
     args, flags = definition.bound(args, kwargs)
     unseen = [tracer.outside.lift(*x) for x in tracer.strategy.read_by_rules.get(definition, ())]
     if not definition.is_inline:
+        tracer.changes.bodies[definition.body] = definition.name
         return call_python(tracer, definition, args, flags, unseen)
     if not (tracer.differentiating and definition.vjp):
         return tracer.call(lifted(tracer, definition.body), args, {})

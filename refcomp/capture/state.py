@@ -107,10 +107,12 @@ class State:
             elif any(map(_is_iterator, _parts(x) or ())):
                 raise _iterator_refusal()
         self._before = {key: _items(x) for key, x in self._containers.items()}
+        self._told: Slots = {}  # a loop's forms rest on these, even if a later turn reads more
 
     def __getitem__(self, slot: Slot) -> Any:
         below = self._changes.assigned.below if self.is_outside(slot) else {}
-        return self._before[slot[0]].get(slot[1], below.get(slot[1], MISSING))
+        found = self._before[slot[0]].get(slot[1], below.get(slot[1], MISSING))
+        return self._told.setdefault(slot, found)
 
     def is_outside(self, slot: Slot) -> bool:
         return slot[0] == id(self._changes.assigned)

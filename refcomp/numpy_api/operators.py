@@ -56,12 +56,9 @@ _OTHERS = {
 
 def _operate(name: str, ufunc: Any, self: Traced, *operands: Any, out: Any = None) -> Any:
     for x in operands:
-        if (
-            isinstance(x, Foreign)
-            and out is None
-            and (self.kind is Kind.PYTHON or x._has_operators())
-        ):
-            return NotImplemented
+        if isinstance(x, Foreign):
+            if x._has_operators(out is not None) or (out is None and self.kind is Kind.PYTHON):
+                return NotImplemented
     if any(isinstance(x, Foreign) for x in operands):
         return call(self.recorder, ufunc, operands, {} if out is None else {"out": out})
     python_operator: Any = {"divmod": divmod, "pow": pow}.get(name) or getattr(

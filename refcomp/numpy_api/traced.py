@@ -31,7 +31,7 @@ class Foreign:
         """What NumPy should be given: the real thing, for a class such as np.float32."""
         return self
 
-    def _has_operators(self) -> bool:
+    def _has_operators(self, in_place: bool) -> bool:
         """Whether an array leaves `array + self` to this object."""
         return False
 

@@ -398,6 +398,60 @@ def eager(function):
     return function
 
 
+@program()
+def a_loop_that_may_not_run():
+    class Shared:
+        turns = 0
+
+    own = space(last=1)
+
+    def f(x):
+        for _ in range(int(x[0])):
+            own.last = 7
+            Shared.turns += 1
+
+    return f, lambda: (own, Shared.turns)
+
+
+@program()
+def a_log_that_is_read_back():
+    losses, window = [1.0, 2.0], collections.deque(maxlen=100)
+
+    def f(x):
+        losses.append(x.sum())
+        losses[-1] += 1
+        window.append(x.max())
+        return sum(losses[-2:]) / len(window)
+
+    return f, (losses, window)
+
+
+@program(settles=False)
+def the_end_of_short_containers():
+    losses, window = [], collections.deque(maxlen=2)
+
+    def f(x):
+        losses.append(x.sum())
+        window.append(x.max())
+        return losses[-3:], len(window)
+
+    return f, (losses, window)
+
+
+@program()
+def a_subclass_that_calls_its_base():
+    class Doubling(dict):
+        def __getitem__(self, key):
+            return dict.__getitem__(self, key) * 2
+
+    table = Doubling(a=np.ones(4))
+
+    def f(x):
+        table["a"] = table["a"] + x
+
+    return f, table
+
+
 @pytest.mark.parametrize("dynamic", [None, True])
 @pytest.mark.parametrize("make", PROGRAMS)
 def test_state_is_as_python_leaves_it(make, backend, dynamic):
@@ -532,3 +586,33 @@ def test_what_cannot_be_replayed_is_refused_by_name(function, name):
 def test_verify_refuses_state():
     with pytest.raises(rc.RefcompError, match="repeat its changes"):
         rc.compile(lambda: setattr(box, "n", 1), verify=True)()
+
+
+def with_op(body):
+    op = rc.custom_op(effectful=True)(body)
+    op.def_shape(lambda x: None)
+    return op
+
+
+def test_an_op_and_the_program_cannot_share_what_changes():
+    state, lines, total = space(n=0, other=0), [], 0
+
+    def bump(x):
+        state.n += 10
+
+    def add(x):
+        nonlocal total
+        total += 1
+
+    reads, bumps = with_op(lambda x: print(state.n)), with_op(lambda x: bump(x))
+    logs, adds = with_op(lambda x: lines.append("op")), with_op(add)
+    for function, name in [
+        (lambda x: (setattr(state, "n", 1), reads(x)), "state.n"),
+        (lambda x: (bumps(x), state.n), "n of state"),
+        (lambda x: (lines.append("before"), logs(x)), "lines"),
+        (lambda x: (adds(x), total), "of .*"),
+    ]:
+        with pytest.raises(rc.RefcompError, match=f"both use .*{name}"):
+            rc.compile(function, backend="numpy")(np.ones(2))
+    rc.compile(lambda x: (bumps(x), setattr(state, "other", 1)), backend="numpy")(np.ones(2))
+    assert (state, lines, total) == (space(n=10, other=1), [], 0)

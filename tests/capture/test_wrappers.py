@@ -204,3 +204,81 @@ def test_ops_take_and_give_any_tree(backend):
     assert_same(rc.compile(scaled, backend=backend)(w).value, scaled(w).value)
     g = rc.grad(rc.compile(lambda w: np.sum(scaled(w).value), backend=backend))(w)
     assert_same(g, Pair(w.a * 0 + 2, w.b * 0 + 3))
+
+
+def test_an_op_is_held_to_the_rest_of_its_declared_tree():
+    op = rc.custom_op(lambda w: Pair(w.a * 2, w.b * 2, "other"))
+    op.def_shape(lambda w: w)
+    with pytest.raises(rc.RefcompError, match="'other'.* its shape rule says .*'pair'"):
+        rc.compile(op, backend="numpy")(pair())
+
+
+class Derived:
+    def __init__(self, a):
+        self.a, self.twice = a, a * 2
+
+
+class Scaled(Derived):
+    pass
+
+
+rc.register_pytree(Derived, lambda x: ((x.a,), None), lambda _, parts: Derived(*parts))
+rc.register_pytree(Scaled, lambda x: ((x.a * 1,), None), lambda _, parts: Scaled(*parts))
+
+
+def test_a_registered_class_may_compute_as_it_is_made():
+    x = np.arange(3.0)
+    assert rc.grad(lambda w: w.twice.sum())(Derived(x)).a.tolist() == [2, 2, 2]
+    assert rc.vmap(lambda w: w.twice + 1)(Derived(x)).tolist() == [1, 3, 5]
+    assert rc.jvp(lambda w: w.twice.sum(), (Derived(x),), (Derived(x),))[1] == 6
+    with pytest.raises(rc.RefcompError, match="flatten function computes"):
+        rc.vjp(Scaled, x)
+
+
+class Convertible:
+    def __init__(self, array):
+        self.array = array
+
+    def __array__(self, dtype=None, copy=None):
+        return self.array
+
+
+class Preferred(Convertible):
+    __array_priority__ = 10
+
+    def __radd__(self, other):
+        return other - 1
+
+
+def add_in_place(x, y):
+    x += y
+    return x
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: np.concatenate([Convertible(x), x]),
+        lambda x: np.sum(a=Convertible(x)),
+        lambda x: add_in_place(np.array(Convertible(x)), 1),
+        lambda x: add_in_place(x, Preferred(x)),
+    ],
+)
+def test_classes_that_only_convert(function):
+    ours, theirs = np.arange(3.0), np.arange(3.0)
+    assert np.array_equal(rc.compile(function, backend="numpy")(ours), function(theirs))
+    assert np.array_equal(ours, theirs)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: np.copyto(Convertible(x), 1.0),
+        lambda x: np.add(x, 1, Convertible(x)),
+        lambda x: np.full_like(x, Pair(x[0], x[1])),
+        lambda x: np.isscalar(Convertible(x)),
+    ],
+)
+def test_an_object_has_no_say_where_numpy_gives_it_none(function):
+    with pytest.raises(rc.RefcompError, match="not an array"):
+        rc.compile(function, backend="numpy")(np.arange(3.0))
