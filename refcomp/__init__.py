@@ -1,5 +1,6 @@
 """refcomp compiles NumPy code as it is, to C for the CPU and to Triton for the GPU."""
 
+from refcomp.attention import BlockMask, PagedKVCache, create_block_mask, flex_attention
 from refcomp.control_flow import associative_scan, check, cond, fori_loop, scan, while_loop
 from refcomp.custom import ArraySpec, custom_op, debug_print, unknown_size
 from refcomp.emitter import load_default as _load_default_emitter
@@ -27,7 +28,9 @@ __version__ = "0.1.0"
 
 __all__ = [
     "ArraySpec",
+    "BlockMask",
     "DeviceArray",
+    "PagedKVCache",
     "Graph",
     "RefcompError",
     "VerificationError",
@@ -36,7 +39,9 @@ __all__ = [
     "check_op",
     "compile",
     "cond",
+    "create_block_mask",
     "custom_op",
+    "flex_attention",
     "debug_print",
     "fori_loop",
     "scan",

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from emitters.c import interface, products
+from emitters.c import interface
 from emitters.c.kernels import WrittenKernel
 from emitters.c.launches import THRESHOLDS
 from emitters.c.sizes import as_checked_c
@@ -67,8 +67,8 @@ class _HostWriter(StepWriter):
         with code.block("struct rc_values", closing="};"):
             code.line("void *entry;")
             code.line("const rc_runtime *runtime;")
-            for dtypes in products.operand_dtypes(program):
-                code.line(f"rc_multiply {products.name(*dtypes)};")
+            for declaration in interface.libraries(program):
+                code.line(f"{declaration};")
             if interface.calls_back(program):
                 code.line("rc_callback callback;")
                 code.line("void *caller;")

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
+
+from emitters.c import attention, products
 from refcomp.ir.graph import sizes_in
 from refcomp.schedule.loops import Buffer, Role
-from refcomp.schedule.program import Callout, Place, Program, Repeat, Stop, all_steps
+from refcomp.schedule.program import Attend, Callout, Place, Program, Repeat, Stop, all_steps
 from refcomp.shapes.affine import Variable, variables
 
 ENTRY = "rc_run"
@@ -13,8 +17,17 @@ ENTRY = "rc_run"
 OUT_OF_MEMORY, PYTHON_RAISED = -1, -2
 
 
+def libraries(program: Program) -> dict[str, Callable[[], int]]:
+    """For each function that is built apart, its declaration and what gives its address."""
+    kinds = (attention.kind_of(x) for x in all_steps(program.steps) if isinstance(x, Attend))
+    return {
+        f"rc_multiply {products.name(*each)}": functools.partial(products.address, *each)
+        for each in products.operand_dtypes(program)
+    } | {f"rc_attend {attention.name(*x)}": functools.partial(attention.address, *x) for x in kinds}
+
+
 def passed_values(program: Program) -> list[Buffer]:
-    """What is packed after the entry point, the runtime, the products and any callback."""
+    """What is packed after the entry point, the runtime, the libraries and any callback."""
     return [place.buffer for place in program.inputs if place.buffer.role is Role.SCALAR]
 
 

@@ -12,7 +12,7 @@ from emitters.c.sizes import as_c, grouped
 from emitters.c.spelling import CNamer, Needs, stored_type
 from emitters.c.values import ValueWriter
 from refcomp.schedule.loops import Buffer, Expr, Kernel, Loop, Role, Store, walk
-from refcomp.schedule.program import Assign, Launch, Place, Product, Program
+from refcomp.schedule.program import Assign, Attend, Launch, Place, Product, Program
 from refcomp.shapes.affine import Atom, Size, bounds, product
 
 # In estimated instructions. Waking the pool takes about 16 µs, so it is left asleep for less than
@@ -80,8 +80,10 @@ class LaunchWriter:
             sizes = f"{self.size(items)}, {self.size(work)}"
             self.code.line(f"RC_RUN_SIZED({name}, {sizes}, {arguments});")
 
-    def work(self, step: Launch | Product) -> Size:
+    def work(self, step: Launch | Product | Attend) -> Size:
         """An estimate of the instructions."""
+        if isinstance(step, Attend):
+            return product(step.parts.q.layout.shape) * step.key_count
         if isinstance(step, Product):
             return product(step.c.layout.shape) * (step.a.layout.shape[-1] + 1)
         return step.for_host(self.kernels[step.kernel].work)

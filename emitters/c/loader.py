@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from emitters.c import callback, interface, products, runtime, toolchain
+from emitters.c import callback, interface, runtime, toolchain
 from emitters.c.cores import at_once
 from refcomp.emitter import Executable
 from refcomp.ir.layout import Layout
@@ -53,9 +53,7 @@ _ALIGNMENT = 64
 
 def load(program: Program, source: str) -> Executable:
     jobs: list[Callable[[], Any]] = [functools.partial(toolchain.build, source), runtime.address]
-    jobs += [
-        functools.partial(products.address, *each) for each in products.operand_dtypes(program)
-    ]
+    jobs += interface.libraries(program).values()
     library, *addresses = at_once(jobs)
     entry = toolchain.load(library, interface.ENTRY)
     values, arrays = interface.passed_values(program), interface.passed_arrays(program)
@@ -173,7 +171,7 @@ def _failure(program: Program, status: int, details: Array) -> BaseException:
         return callback.take_error()
     if status == interface.OUT_OF_MEMORY:
         is_known = isinstance(program.scratch_bytes, int) and not program.growing
-        is_known = is_known and not products.operand_dtypes(program)  # which take some too
+        is_known = is_known and not interface.libraries(program)  # which take some too
         amount = f"{program.scratch_bytes:,} bytes of" if is_known else "memory for"
         return MemoryError(f"Unable to allocate {amount} temporaries")
     stop = interface.stops(program)[status - 1]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -49,8 +49,13 @@ def _panel(dtype: DType) -> tuple[int, int]:
 
 
 def source(a: DType, b: DType | None = None) -> str:
-    wide, (vectors, lanes), b = short_name(widened(a)), _panel(a), b or a
-    functions, packers = [("multiply_add", wide, lanes)], []
+    return tile_source(a, b or a) + toolchain.native_source(["matmul.c"])
+
+
+def tile_source(a: DType, b: DType, others: Sequence[str] = ()) -> str:
+    """tiles.c, packing.c for both types, and these other functions of the headers."""
+    wide, (vectors, lanes) = short_name(widened(a)), _panel(a)
+    functions, packers = [(each, wide, lanes) for each in ("multiply_add", *others)], []
     for dtype in dict.fromkeys([a, b]):
         stored, widen = short_name(dtype), "(x)"
         functions.append(("load", stored, lanes))
@@ -71,7 +76,6 @@ def source(a: DType, b: DType | None = None) -> str:
             '#include "begin.h"\n',
             toolchain.native_source(["tiles.c"]),
             *packers,
-            toolchain.native_source(["matmul.c"]),
         ]
     )
 

@@ -5,7 +5,7 @@ A loop can be interrupted between turns. It counts down the work done, and polls
 
 from __future__ import annotations
 
-from emitters.c import interface
+from emitters.c import attention, interface
 from emitters.c.launches import LaunchWriter
 from emitters.c.sizes import as_checked_c
 from emitters.c.spelling import stored_type
@@ -13,6 +13,7 @@ from refcomp.schedule.loops import walk
 from refcomp.schedule.program import (
     Allocate,
     Assign,
+    Attend,
     Branch,
     Callout,
     Launch,
@@ -44,6 +45,8 @@ class StepWriter(LaunchWriter):
                     self.launch(step)
                 case Product():
                     self.product(step)
+                case Attend():
+                    self.code.line(attention.call(step, self.needs, self.size, self._pointer))
                 case Assign():
                     self.assign(step)
                 case Callout():
@@ -63,7 +66,7 @@ class StepWriter(LaunchWriter):
                 self.code.line(f"fuel -= {self.size(self.work(step))};")
 
     def _is_call(self, step: object) -> bool:
-        return isinstance(step, Product) or (
+        return isinstance(step, Product | Attend) or (
             isinstance(step, Launch) and step.kernel in self.kernels
         )
 

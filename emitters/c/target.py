@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from emitters.c.attention import MOST_DECODED
 from refcomp.ir.layout import Layout
 from refcomp.ir.types import DType, is_float
+from refcomp.passes.attention import AttentionKernels
 from refcomp.schedule.target import Target
+from refcomp.shapes.affine import GREATEST
 from refcomp.shapes.proofs import is_nonnegative
 
 _SMALL_PRODUCT = 1024  # multiply-adds; below this, a call costs more than the work
@@ -42,4 +45,5 @@ CPU = Target(
     has_online_softmax=True,
     row_streams=4,  # a matrix times a vector is 1.35 times as fast as with one
     regroups_scans=True,
+    attention=AttentionKernels(is_float, GREATEST, MOST_DECODED, pieces=32, gives_wide=True),
 )

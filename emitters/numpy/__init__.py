@@ -72,8 +72,8 @@ def _evaluate(node: Node, operands: list[Any], known: dict[Variable, int]) -> li
         return list(map(np.array, _walk(branch, operands[1:], known)))
     if isinstance(op, ops.Checkpoint):
         return list(map(np.array, _walk(op.body, operands, known)))
-    if isinstance(op, ops.Call):
-        return op.evaluate(*operands)
+    if isinstance(op, ops.Opaque):
+        return list(op.evaluate(*operands))
     if isinstance(op, ops.Loop):
         carries, others = list(map(np.array, operands[: op.carries])), operands[op.carries :]
         start = evaluate(op.start, known)

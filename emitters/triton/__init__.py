@@ -7,7 +7,7 @@ TRITON_INTERPRET=1. Where there is a CUDA GPU, some choices are made by timing o
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -26,8 +26,9 @@ from refcomp.errors import RefcompError
 from refcomp.ir.graph import Graph
 from refcomp.runtime.cuda.graphs import Replay
 from refcomp.runtime.executor import Executor, Routine, callers_memory, routine_steps
-from refcomp.runtime.routines import user_steps
-from refcomp.schedule.program import Program
+from refcomp.runtime.routines import invocations
+from refcomp.schedule.loops import Buffer
+from refcomp.schedule.program import Attend, Program, UserLaunch
 from refcomp.schedule.schedule import prepare, schedule
 from refcomp.schedule.series import with_series
 from refcomp.shapes.affine import GREATEST
@@ -90,6 +91,8 @@ def _emit(
     own = dict.fromkeys(
         x for x, step in zip(written, steps) if not isinstance(step, LibraryProduct)
     )
+    written += _attention(program, setting)
+    own |= dict.fromkeys(written[len(steps) :])
     shown = (x if isinstance(x, Grid) else typical_variant(x) for x in own)
     kernels = list(dict.fromkeys(KernelText(x.kernel.name, x.kernel.text) for x in shown))
     stages = {
@@ -106,6 +109,16 @@ def _emit(
         peak_bytes=program.peak_bytes,
         stages=stages,
     )
+
+
+def _attention(
+    program: Program, setting: Setting, unaligned: Collection[Buffer] = ()
+) -> list[Grid | Family]:
+    if not (steps := [step for step in invocations(program) if isinstance(step, Attend)]):
+        return []
+    from emitters.triton.attention.writer import write_attention
+
+    return write_attention(steps, setting, unaligned)
 
 
 class _Later(functools.partial[str]):
@@ -130,16 +143,21 @@ def _load(
         Replay if machines.name_for(devices) == "cuda" else None,
     )
     loader, steps = Loader(machine, setting), routine_steps(program)
-    unaligned, users = callers_memory(program), list[Routine]()
-    if launches := user_steps(program):
+    unaligned, invoked, users = callers_memory(program), invocations(program), dict[int, Routine]()
+    if launches := [step for step in invoked if isinstance(step, UserLaunch)]:
         from emitters.triton.users import routine_for
 
-        users = [routine_for(step, machines.name_for(devices)) for step in launches]
+        users = {id(step): routine_for(step, machines.name_for(devices)) for step in launches}
+    ours = [*steps, *(step for step in invoked if isinstance(step, Attend))]
 
     def routines(inputs_aligned: bool) -> list[Routine]:
         if inputs_aligned:
-            return loader.routines(steps, written) + users
-        return loader.routines(steps, write_launches(steps, setting, unaligned), unaligned) + users
+            found = iter(loader.routines(ours, written))
+        else:
+            again = write_launches(steps, setting, unaligned)
+            again += _attention(program, setting, unaligned)
+            found = iter(loader.routines(ours, again, unaligned))
+        return [users.get(id(step)) or next(found) for step in (*steps, *invoked)]
 
     executor = Executor(program, devices, machine, routines, join)
     return Executable(executor.run, loader.was_cached)

@@ -9,13 +9,13 @@ from emitters.triton.tiling import nests_of
 from refcomp.schedule.program import (
     Branch,
     Callout,
+    Invocation,
     Launch,
     Product,
     Program,
     Repeat,
     Series,
     Step,
-    UserLaunch,
     all_steps,
     blocks_of,
 )
@@ -53,7 +53,7 @@ def _text(step: Step, has_graphs: bool) -> str:
             )
         case Callout(op) if op:
             return f"{op.name} runs in Python, on copies of its arrays: the host waits for the GPU"
-        case UserLaunch(op):
+        case Invocation(op):
             return f"{op.name}, launched directly"
         case Branch() | Repeat():
             why = f": {step.why_on_host}" * bool(step.why_on_host)
@@ -66,7 +66,7 @@ def _graph_text(steps: list[Step]) -> str:
     kinds = {"kernel": 0, "cuBLAS product": 0, "branch": 0, "loop": 0}
     for step in steps:
         kinds["cuBLAS product"] += isinstance(step, LibraryProduct)
-        kinds["kernel"] += isinstance(step, Launch | Product | UserLaunch) and not isinstance(
+        kinds["kernel"] += isinstance(step, Launch | Product | Invocation) and not isinstance(
             step, LibraryProduct
         )
         kinds["branch"] += isinstance(step, Branch)

@@ -18,7 +18,7 @@ from emitters.triton.tiling import USUAL, Leaning, choose_tiling
 from emitters.triton.variants import Family, Grid
 from refcomp.runtime.executor import ALIGNMENT, operands
 from refcomp.schedule.loops import Buffer, Kernel, Load, Role, Store, statements
-from refcomp.schedule.program import Launch, Product
+from refcomp.schedule.program import Attend, Launch, Product
 from refcomp.shapes.affine import constant_part, exact_quotient
 
 RoutineStep = Launch | Product
@@ -136,7 +136,7 @@ def epilogue_of(step: Product) -> Epilogue | None:
     return Epilogue(launch.kernel, product, is_stored, frozenset(overwrites - {product}))
 
 
-def aligned_operands(step: RoutineStep, unaligned: Collection[Buffer]) -> frozenset[int]:
+def aligned_operands(step: RoutineStep | Attend, unaligned: Collection[Buffer]) -> frozenset[int]:
     return frozenset(
         position
         for position, (buffer, offset) in enumerate(operands(step))

@@ -19,6 +19,7 @@ from emitters.triton.variants import Family, Grid, dispatcher
 from refcomp.runtime.cuda.nodes import KernelNode, Recordable
 from refcomp.runtime.executor import Routine
 from refcomp.schedule.loops import Buffer
+from refcomp.schedule.program import Attend
 from refcomp.shapes.affine import static
 
 
@@ -34,7 +35,7 @@ class Loader:
 
     def routines(
         self,
-        steps: Sequence[RoutineStep],
+        steps: Sequence[RoutineStep | Attend],
         written: Sequence[Grid | Family],
         unaligned: Collection[Buffer] = (),
     ) -> list[Routine]:
@@ -45,7 +46,7 @@ class Loader:
         return [other or self._routine(work) for work, other in zip(written, taken)]
 
     def _by_library(
-        self, step: RoutineStep, work: Grid | Family, unaligned: Collection[Buffer]
+        self, step: RoutineStep | Attend, work: Grid | Family, unaligned: Collection[Buffer]
     ) -> Routine | None:
         if not isinstance(step, LibraryProduct):
             return None

@@ -7,6 +7,7 @@ import numpy as np
 from refcomp.ir.layout import Layout
 from refcomp.ir.ops.reductions import must_keep_order
 from refcomp.ir.types import DType, is_float
+from refcomp.passes.attention import AttentionKernels
 from refcomp.schedule.target import Target
 
 # tl.dot pads every size to 16. Below half of that, a sum of products wastes less, and it fuses.
@@ -64,4 +65,6 @@ TARGET = Target(
     launches_users=True,
     splits_scans=True,
     splits_long_rows=True,
+    # Tensor cores take no float64, and a wider head would not leave room for two tiles.
+    attention=AttentionKernels(lambda dtype: dtype.itemsize < 8, 256, most_decoded=16, pieces=264),
 )

@@ -325,6 +325,11 @@ class Outside:
             storage.has_sure_layout = not array.is_padded
         return Traced(self.tracer.recorder, storage)
 
+    @property
+    def device(self) -> str | None:
+        """That of the device arrays that have been read, if any has."""
+        return self._first_on_device and self._first_on_device[0]
+
     def _require_one_device(self, device: str, source: Source) -> None:
         self._first_on_device = self._first_on_device or (device, source)
         first_device, first = self._first_on_device

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self, TypeVar
 
@@ -147,6 +147,9 @@ class Builder:
         result = Value(Type(inferred.dtype, inferred.shape, kind, device))
         self.nodes.append(Node(op, operands, (result,), self.location))
         return result
+
+    def add_node(self, op: Op, operands: Sequence[Value], results: Sequence[Value]) -> None:
+        self.nodes.append(Node(op, tuple(operands), tuple(results), self.location))
 
     def add_effect(self, op: Op, *operands: Value) -> None:
         self.nodes.append(Node(op, operands, (), self.location))

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import functools
+import operator
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +13,18 @@ from refcomp.ir import ops
 from refcomp.ir.graph import Builder, Op, Value
 from refcomp.ir.steps import Broadcast, Reshape, Slice, Step, Transpose, extend
 from refcomp.ir.types import DType
-from refcomp.shapes.affine import Affine, Shape, Size
+from refcomp.shapes.affine import (
+    Affine,
+    Atom,
+    Extremum,
+    Product,
+    Quotient,
+    Shape,
+    Size,
+    constant_part,
+    terms,
+    variables,
+)
 
 
 def _operator(ufunc: np.ufunc) -> Callable[..., Term]:
@@ -105,3 +118,24 @@ class Term:
 def retyped(term: Term, shape: Sequence[Size]) -> Term:
     """The term with sizes that are known to equal its own."""
     return term.view(Slice(tuple(shape), (0,) * len(shape), (1,) * len(shape)))
+
+
+def size_as_term(size: Size, atoms: Mapping[Atom, Term], fixed: Callable[[Size], Term]) -> Term:
+    """A size computed from the terms of its variables. `fixed` gives any part that has none."""
+    if atoms.keys().isdisjoint(variables(size)):
+        return fixed(size)
+
+    def of_atom(atom: Atom) -> Term:
+        if atom in atoms or atoms.keys().isdisjoint(variables(Affine.of(atom))):
+            return atoms[atom] if atom in atoms else fixed(Affine.of(atom))
+        ufunc: np.ufunc = np.floor_divide if isinstance(atom, Quotient) else np.remainder
+        if isinstance(atom, Product):
+            ufunc = np.multiply
+        elif isinstance(atom, Extremum):
+            ufunc = np.minimum if atom.function is min else np.maximum
+        parts = (size_as_term(part, atoms, fixed) for part in atom.parts)
+        return functools.reduce(lambda a, b: a.call(ufunc, a, b), parts)
+
+    products = (of_atom(atom) if n == 1 else of_atom(atom) * n for atom, n in terms(size))
+    total = functools.reduce(operator.add, products)
+    return total + constant_part(size) if constant_part(size) else total

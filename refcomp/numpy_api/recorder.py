@@ -121,7 +121,7 @@ class Recorder(Builder):
                 self._spoiled.add(root)
 
     def add_node(self, op: Op, operands: Sequence[Value], results: Sequence[Value]) -> None:
-        self.nodes.append(Node(op, tuple(operands), tuple(results), self.location))
+        super().add_node(op, operands, results)
         self._admit(self.nodes[-1])
 
     def _admit(self, node: Node) -> None:

@@ -14,7 +14,7 @@ def merge_equal_nodes(graph: Graph) -> Graph:
     first: dict[tuple[Op, tuple[Value, ...]], Value] = {}
 
     def rule(builder: Builder, node: Node) -> Value | None:
-        if node.op.has_effect or node.op.subgraphs or isinstance(node.op, ops.Call):
+        if node.op.has_effect or node.op.subgraphs or isinstance(node.op, ops.Opaque):
             return None
         earlier = first.setdefault((node.op, node.operands), node.result)
         return None if earlier is node.result else earlier

@@ -170,7 +170,7 @@ class _Memory:
                     self.write(node)
                 case ops.Call():
                     self.call(node, node.op)
-                case ops.Control():
+                case ops.Control() if node.op.subgraphs:
                     self.control(node, node.op)
                 case ops.Check() if self.outer and self.uncommitted and not self.is_failing:
                     self.control(*_as_branch(node))

@@ -16,7 +16,7 @@ import numpy as np
 from refcomp.ir import ops
 from refcomp.ir.types import DType
 from refcomp.runtime.callouts import Copy, Server
-from refcomp.runtime.routines import Joiner, Routine, Task, operands, routine_steps, user_steps
+from refcomp.runtime.routines import Joiner, Routine, Task, invocations, operands, routine_steps
 from refcomp.schedule.loops import (
     Apply,
     Argument,
@@ -35,6 +35,7 @@ from refcomp.schedule.program import (
     Assign,
     Branch,
     Callout,
+    Invocation,
     Launch,
     Place,
     Product,
@@ -45,7 +46,6 @@ from refcomp.schedule.program import (
     Steps,
     Stop,
     Swap,
-    UserLaunch,
     all_steps,
     blocks_of,
     buffers_of,
@@ -92,7 +92,7 @@ class HostCode:
         self._globals: dict[str, Any] = {"allocate": allocate, "read": read, "result": result}
         self._globals |= {self._name(buffer): at for buffer, at in constants.items()}
         self._positions = {
-            id(step): k for k, step in enumerate([*routine_steps(program), *user_steps(program)])
+            id(step): k for k, step in enumerate([*routine_steps(program), *invocations(program)])
         }
         self._functions: list[list[str]] = []
         self._state: dict[str, None] = {}  # the locals that steps assign to
@@ -191,7 +191,7 @@ class HostCode:
             if isinstance(step, Assign):
                 lines += self._step(step, 0)
                 continue
-            if isinstance(step, Launch | Product | UserLaunch):
+            if isinstance(step, Launch | Product | Invocation):
                 arguments = self._arguments(step)
             else:
                 arguments = self._name(buffers_of(step)[-1])  # its condition
@@ -202,7 +202,7 @@ class HostCode:
 
     def _step(self, step: Step, depth: int) -> list[str]:
         match step:
-            case Launch() | Product() | UserLaunch():
+            case Launch() | Product() | Invocation():
                 return [self._call(step)]
             case Series(body):
                 return self._series_call(step) if self._has_series else self._block(body, depth)
@@ -243,10 +243,10 @@ class HostCode:
             body.append(f"if not {self._number(step.goes_on)}: break")
         return _under(f"for {self._assigned(step.index)} in {turns}:", body)
 
-    def _call(self, step: Launch | Product | UserLaunch) -> str:
+    def _call(self, step: Launch | Product | Invocation) -> str:
         return f"routine{self._positions[id(step)]}({self._arguments(step)})"
 
-    def _arguments(self, step: Launch | Product | UserLaunch) -> str:
+    def _arguments(self, step: Launch | Product | Invocation) -> str:
         return ", ".join(self._address(*operand) for operand in operands(step))
 
     def _allocation(self, buffer: Buffer, nbytes: str) -> list[str]:

@@ -8,7 +8,7 @@ from typing import TypeAlias
 
 from refcomp.ir.types import INT64
 from refcomp.schedule.loops import Buffer, Role
-from refcomp.schedule.program import Launch, Product, Program, Swap, UserLaunch, all_steps
+from refcomp.schedule.program import Invocation, Launch, Product, Program, Swap, all_steps
 from refcomp.shapes.affine import Size, Variable, variables
 
 # In bytes: the widest load that a GPU has.
@@ -43,9 +43,9 @@ class Task:
 Joiner: TypeAlias = Callable[[Sequence[Task]], Routine]
 
 
-def user_steps(program: Program) -> list[UserLaunch]:
+def invocations(program: Program) -> list[Invocation]:
     """Their routines follow those of `routine_steps`. Only a target that asks for them has any."""
-    return [step for step in all_steps(program.steps) if isinstance(step, UserLaunch)]
+    return [step for step in all_steps(program.steps) if isinstance(step, Invocation)]
 
 
 def routine_steps(program: Program) -> list[Launch | Product]:
@@ -54,15 +54,15 @@ def routine_steps(program: Program) -> list[Launch | Product]:
     return [*steps, *(homecoming.copy for homecoming in program.homecomings)]
 
 
-def operands(step: Launch | Product | UserLaunch) -> tuple[tuple[Buffer, Size], ...]:
+def operands(step: Launch | Product | Invocation) -> tuple[tuple[Buffer, Size], ...]:
     """What the step's routine is called with: buffers, each with an offset in elements.
 
     A product has a, b and c, a scalar for each variable in their shapes and strides, and then the
-    operands of its epilogue. A user's kernel has its arguments, and then its variables.
+    operands of its epilogue. An invocation has its arguments, and then its variables.
     """
     if isinstance(step, Launch):
         return step.arguments
-    if isinstance(step, UserLaunch):
+    if isinstance(step, Invocation):
         return *((x.buffer, x.layout.offset) for x in step.arguments), *map(_scalar, step.variables)
     places = step.a, step.b, step.c
     used = variables(*(size for x in places for size in (*x.layout.shape, *x.layout.strides)))

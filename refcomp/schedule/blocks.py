@@ -6,7 +6,7 @@ nearly all of which `moves` then makes free.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -25,6 +25,7 @@ from refcomp.schedule.ownership import values_overwritten
 from refcomp.schedule.program import (
     Allocate,
     Assign,
+    Attend,
     Branch,
     Callout,
     Place,
@@ -82,6 +83,8 @@ class BlockLowering(Lowering):
             self._user_launch(node, node.op)
         elif isinstance(node.op, ops.Call):
             self._call(node, node.op)
+        elif isinstance(node.op, ops.Attention):
+            self._attend(node, node.op)
         else:
             assert isinstance(node.op, ops.Loop)
             self._loop(node, node.op)
@@ -144,6 +147,26 @@ class BlockLowering(Lowering):
             copies_back += [back] * is_written
         self.work += [UserLaunch(op, tuple(places), node.location), *copies_back]
         self.places.update({later: self.places[x] for x, later in op.updates(node)})
+
+    def _attend(self, node: Node, op: ops.Attention) -> None:
+        def placed(value: Value, fits: Callable[[Layout], bool]) -> Place:
+            if (place := self.places.get(value)) and place.buffer.role is Role.SCALAR:
+                return place
+            return self.in_memory(value, "attention reads it", fits)
+
+        parts = op.parts(node.operands)
+        tests = [_has_dense_rows] * (len(node.operands) - op.captures - len(parts.rest))
+        tests += [lambda layout: True] * op.captures + [_is_dense, _is_dense, _has_dense_rows]
+        operands = list(map(placed, node.operands, tests))
+        results = [
+            self.new_place(x, Layout.dense(x.shape), "attention gives it") for x in node.results
+        ]
+        for total in results[3:]:
+            axes, index = whole(total.layout.shape, total.layout.order)
+            zero = self.shared.exprs.const(total.buffer.dtype.type(0))
+            self.work.append(self._store(total, index, zero, axes))
+        self.work.append(Attend(op, (*operands, *results), node.location, len(operands)))
+        self.places.update(zip(node.results, results))
 
     def _in_register(self, value: Value) -> Place:
         if (place := self.places.get(value)) and place.buffer.role is Role.SCALAR:
@@ -223,3 +246,11 @@ def _resized(place: Place, like: Value) -> Place:
     if place.layout.shape == like.shape:
         return place
     return Place(place.buffer, Layout.dense(like.shape, place.layout.order))
+
+
+def _is_dense(layout: Layout) -> bool:
+    return layout.is_dense(tuple(range(len(layout.shape))))
+
+
+def _has_dense_rows(layout: Layout) -> bool:
+    return layout.strides[-1] == 1 or layout.shape[-1] == 1

@@ -54,7 +54,7 @@ class MemoryOrder(dict[Value, Footing]):
         self[result] = Footing(Layout.dense(result.shape, order), footprint)
 
     def _result_orders(self, node: Node, op: ops.Control) -> list[tuple[int, ...]]:
-        if isinstance(op, ops.Call):
+        if isinstance(op, ops.Opaque):
             updated = {later: self[x].layout.order for x, later in op.updates(node)}
             return [updated.get(x, tuple(range(len(x.shape)))) for x in node.results]
         if isinstance(op, ops.Loop):

@@ -28,9 +28,9 @@ from refcomp.schedule.program import (
     Allocate,
     Assign,
     Callout,
+    Invocation,
     Place,
     Product,
-    UserLaunch,
     all_steps,
     buffers_of,
 )
@@ -110,7 +110,7 @@ def writes_of(work: Work) -> set[Buffer]:
             return {store.buffer for store in work.stores}
         case Product():
             return {work.c.buffer, *writes_of(work.epilogue)}
-        case Callout() | UserLaunch():
+        case Callout() | Invocation():
             return {place.buffer for place in work.written}
         case Move(target=place):
             return {place.buffer}

@@ -10,12 +10,12 @@ from refcomp.schedule.loops import Buffer, Load, Role, Store, statements
 from refcomp.schedule.memory_plan import room_for, swap_groups
 from refcomp.schedule.program import (
     Branch,
+    Invocation,
     Launch,
     Product,
     Program,
     Repeat,
     Step,
-    UserLaunch,
     all_steps,
 )
 from refcomp.shapes.affine import is_static, static
@@ -81,7 +81,7 @@ def _accesses(whole: Step) -> Iterator[tuple[Buffer, bool]]:
             case Product(a, b, c):
                 yield from [(a.buffer, False), (b.buffer, False), (c.buffer, True)]
                 yield from _accesses(step.epilogue) if step.epilogue else ()
-            case UserLaunch(arguments=given):
+            case Invocation(arguments=given):
                 yield from ((place.buffer, place in step.written) for place in given)
             case Branch(condition=flag) | Repeat(goes_on=flag) if (
                 flag and flag.role is not Role.SCALAR

@@ -31,6 +31,7 @@ from refcomp.schedule.program import (
     Assign,
     Branch,
     Callout,
+    Invocation,
     Launch,
     Place,
     Product,
@@ -39,7 +40,6 @@ from refcomp.schedule.program import (
     Series,
     Step,
     Swap,
-    UserLaunch,
 )
 from refcomp.shapes.affine import Atom, Size, bounds, spell, spell_compound
 
@@ -168,7 +168,7 @@ def _step_text(step: Step, names: _Names) -> str:
         case Callout(op, arguments, results):
             given = op.spell(*map(matrix, arguments)) if op else "the rest of that call"
             return f"{', '.join(names[place.buffer] for place in results)} = {given}"
-        case UserLaunch(op, arguments):
+        case Invocation(op, arguments):
             return f"launch {op.name}({', '.join(map(matrix, arguments))})"
         case Assign(register, value):
             earlier = names.sequence(value.inputs)

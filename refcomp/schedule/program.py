@@ -16,6 +16,7 @@ from refcomp.errors import Location
 from refcomp.ir import ops
 from refcomp.ir.graph import sizes_in
 from refcomp.ir.layout import Layout
+from refcomp.ir.ops.attention import Parts
 from refcomp.ir.ops.effects import noted
 from refcomp.ir.types import Array
 from refcomp.schedule.loops import Argument, Buffer, Expr, Kernel, Load, walk
@@ -111,21 +112,60 @@ class Callout:
 
 
 @dataclass(frozen=True)
-class UserLaunch:
-    """A user's kernel. Each of its arguments is a register, or has the strides of NumPy's array."""
+class Invocation:
+    """A kernel that the schedule cannot see into. An argument may be a register."""
 
-    op: ops.Call
+    op: Any
     arguments: tuple[Place, ...]
     location: Location
 
     @property
     def written(self) -> list[Place]:
-        return [place for place, given in zip(self.arguments, self.op.arguments) if given[3]]
+        raise NotImplementedError
 
     @property
     def variables(self) -> list[Variable]:
         sizes = sizes_in((self.op.numbers, *(place.layout for place in self.arguments)))
         return sorted(variables(*sizes), key=lambda variable: variable.serial)
+
+
+@dataclass(frozen=True)
+class UserLaunch(Invocation):
+    """A user's kernel. Each of its arrays has the strides of NumPy's."""
+
+    op: ops.Call
+
+    @property
+    def written(self) -> list[Place]:
+        return [place for place, given in zip(self.arguments, self.op.arguments) if given[3]]
+
+
+@dataclass(frozen=True)
+class Attend(Invocation):
+    """Its arguments are the operands and then the results, which are dense.
+
+    Captures have any strides, the lse and the rows' sums are dense, and all else has dense rows.
+    The gradients of captures start as zeros.
+    """
+
+    op: ops.Attention
+    operand_count: int
+
+    @property
+    def parts(self) -> Parts[Place]:
+        return self.op.parts(self.arguments[: self.operand_count])
+
+    @property
+    def results(self) -> tuple[Place, ...]:
+        return self.arguments[self.operand_count :]
+
+    @property
+    def written(self) -> list[Place]:
+        return list(self.results)
+
+    @property
+    def key_count(self) -> Size:
+        return self.op.key_count(self.op.parts([x.layout.shape for x in self.arguments]))
 
 
 @dataclass(frozen=True)
@@ -201,7 +241,7 @@ class Series:
 Step: TypeAlias = (
     Launch
     | Product
-    | UserLaunch
+    | Invocation
     | Callout
     | Stop
     | Assign
@@ -294,7 +334,7 @@ def buffers_of(step: Step) -> list[Buffer]:
             return [step.a.buffer, step.b.buffer, step.c.buffer, *later]
         case Callout():
             return [place.buffer for place in step.places]
-        case UserLaunch():
+        case Invocation():
             return [place.buffer for place in step.arguments]
         case Assign():
             read = (x.buffer for x in walk([step.value]) if isinstance(x, Load | Argument))

@@ -18,9 +18,9 @@ from refcomp.schedule.merging import Move
 from refcomp.schedule.program import (
     Assign,
     Callout,
+    Invocation,
     Place,
     Product,
-    UserLaunch,
     all_steps,
     buffers_of,
     map_blocks,
@@ -73,7 +73,7 @@ def _promotable(items: list[Any], host_loads: bool) -> set[Buffer]:
                 reads[target.buffer].add(source.buffer)
                 if target.layout.shape:
                     in_memory.update([target.buffer, source.buffer])
-            case Product() | Callout() | UserLaunch():
+            case Product() | Callout() | Invocation():
                 in_memory.update(buffers_of(item))
         in_memory.update(x.buffer for x in exprs if isinstance(x, Load) and x.index != 0)
     found = {b for b in reads if b.role is Role.TEMPORARY and b.size == 1 and b not in in_memory}

@@ -34,13 +34,13 @@ from refcomp.schedule.merging import Group, Work, join_scalars, reads_of, writes
 from refcomp.schedule.program import (
     Assign,
     Branch,
+    Invocation,
     Place,
     Product,
     Repeat,
     Series,
     Stop,
     Swap,
-    UserLaunch,
     all_steps,
     map_blocks,
 )
@@ -151,7 +151,7 @@ class _Region:
 
         It must leave the caller's arrays alone, and no check may be what keeps it within bounds.
         """
-        if isinstance(item, Branch | Repeat | UserLaunch):
+        if isinstance(item, Branch | Repeat | Invocation):
             return False
         written = {item.a, item.b} if isinstance(item, Swap) else writes_of(item)
         if any(x.role is Role.INPUT or x in self._handed_on for x in written):
@@ -167,7 +167,7 @@ class _Region:
                 return [self._group(item.stores)]
             case Product(epilogue=later):
                 return [replace(item, epilogue=later and self._group(later.stores))]
-            case UserLaunch():
+            case Invocation():
                 return [item]
             case Assign(register, value):
                 return [self._set(self._cells[register], value)]
@@ -237,7 +237,7 @@ class _Region:
                             item, a=a, b=b, c=c, epilogue=item.epilogue and regrouped(item.epilogue)
                         )
                     )
-                case UserLaunch(arguments=given):
+                case Invocation(arguments=given):
                     done.append(replace(item, arguments=tuple(_moved(x, names) for x in given)))
                 case _:
                     done.append(map_blocks(item, lambda x: self._renamed(x, names, is_odd, odd)))

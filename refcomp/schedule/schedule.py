@@ -9,6 +9,7 @@ from typing import Any
 from refcomp.ir.graph import Graph
 from refcomp.ir.layout import Layout
 from refcomp.ir.verifier import verify
+from refcomp.passes.attention import fit_attention
 from refcomp.passes.byte_products import narrow_products
 from refcomp.passes.decompose import decompose
 from refcomp.passes.markers import remove_barriers
@@ -54,6 +55,7 @@ def prepare(graph: Graph, target: Target) -> Graph:
 def preparations(target: Target) -> dict[str, Pass]:
     pays, widest = target.pays_to_pad, target.widens_bytes_to
     return {
+        "fit_attention": lambda graph: fit_attention(graph, target.attention),
         **({"narrow_products": lambda x: narrow_products(x, widest)} if widest else {}),
         **({"fuse_product_casts": fuse_product_casts} if target.product_converts else {}),
         **({"split_product_casts": split_product_casts} if target.product_widens else {}),

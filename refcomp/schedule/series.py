@@ -8,13 +8,13 @@ from dataclasses import replace
 
 from refcomp.schedule.program import (
     Assign,
+    Invocation,
     Launch,
     Product,
     Program,
     Repeat,
     Series,
     Step,
-    UserLaunch,
     all_steps,
     map_blocks,
 )
@@ -33,7 +33,7 @@ def with_series(
     def joins(step: Step) -> bool:
         if isinstance(step, Launch | Product):
             return can_join(step)
-        return isinstance(step, Series | UserLaunch) or (
+        return isinstance(step, Series | Invocation) or (
             isinstance(step, Assign) and not waits(step)
         )
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from refcomp.ir.layout import Layout
 from refcomp.ir.types import DType
+from refcomp.passes.attention import AttentionKernels
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,8 @@ class Target:
     splits_long_rows: bool = False
     # Whether a user's Triton kernel is a `UserLaunch`, and not a call of Python.
     launches_users: bool = False
+    # Without these, attention is written out in ordinary ops.
+    attention: AttentionKernels | None = None
     # Given a `pad_products.Trial`, whether that product is better padded.
     pays_to_pad: Callable[[Any], bool] | None = None
 

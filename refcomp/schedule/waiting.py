@@ -22,11 +22,11 @@ from refcomp.schedule.program import (
     Assign,
     Branch,
     Callout,
+    Invocation,
     Product,
     Repeat,
     Stop,
     Swap,
-    UserLaunch,
     all_steps,
     buffers_of,
 )
@@ -65,7 +65,7 @@ def registers_read(step: Work, registers: Mapping[Variable, Buffer]) -> Iterator
     if isinstance(step, Repeat):
         sizes += [step.start, step.stop or 0]
     details = (step.detail, *step.more) if isinstance(step, Stop) else ()
-    details = tuple(buffers_of(step)) if isinstance(step, UserLaunch) else details
+    details = tuple(buffers_of(step)) if isinstance(step, Invocation) else details
     yield from (x for x in (*_tested(step), *details) if x and x.role is Role.SCALAR)
     yield from (expr.buffer for expr in exprs if isinstance(expr, Argument))
     yield from (registers[variable] for variable in variables(*sizes))
@@ -77,9 +77,9 @@ def why_on_host(control: Branch | Repeat, gives_registers: bool) -> str:
     own = {register.variable for register in filter(None, map(assigned, steps))}
     if any(isinstance(step, Callout) for step in steps):
         return "it calls Python"
-    passed = {x for step in steps if isinstance(step, UserLaunch) for x in buffers_of(step)}
+    passed = {x for step in steps if isinstance(step, Invocation) for x in buffers_of(step)}
     if not passed.isdisjoint(map(assigned, steps)):
-        return "a number for a kernel of the user's is computed inside it"
+        return "a number for attention, or for a kernel of the user's, is computed inside it"
     if isinstance(control, Branch) and (gives_registers or any(isinstance(x, Stop) for x in steps)):
         return "the host needs its outcome"
     if any(isinstance(step, Allocate) or own & variables(*host_sizes(step)) for step in steps):
@@ -123,7 +123,7 @@ def host_sizes(step: Work) -> list[Size]:
     if isinstance(step, Product):
         for place in (step.a, step.b, step.c):
             sizes += [*place.layout.shape, *place.layout.strides, place.layout.offset]
-    if isinstance(step, Callout | UserLaunch):
+    if isinstance(step, Callout | Invocation):
         sizes += map(Affine.of, step.variables)
     if isinstance(step, Allocate | Swap):
         sizes.append(step.size if isinstance(step, Allocate) else step.a.size)

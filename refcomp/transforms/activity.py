@@ -19,7 +19,7 @@ class Flows:
 
     def sources(self, node: Node) -> list[set[int]]:
         """For each result, the positions of the operands that its derivative depends on."""
-        if isinstance(node.op, ops.Call):
+        if isinstance(node.op, ops.Opaque):
             floats = {k for k, operand in enumerate(node.operands) if is_float(operand.dtype)}
             return [floats if is_float(result.dtype) else set() for result in node.results]
         if isinstance(node.op, ops.Control):

@@ -14,6 +14,7 @@ from refcomp.ir.cloning import Cloner
 from refcomp.ir.graph import Builder, Graph, Node, Value
 from refcomp.ir.terms import Term
 from refcomp.ir.types import Type, is_float, widened
+from refcomp.passes.attention import write_out
 from refcomp.transforms import derivatives
 from refcomp.transforms.activity import Flows
 from refcomp.transforms.building import filled
@@ -24,6 +25,7 @@ def jvp(
     graph: Graph, inputs: Collection[int], outputs: Collection[int], flows: Flows | None = None
 ) -> Graph:
     """A graph that also takes the tangents of these inputs, and gives those of these outputs."""
+    graph = write_out(graph)
     forward = _Forward(graph, flows or Flows())
     given = [_tangent_like(graph.inputs[k]) for k in inputs]
     forward.tangents.update(zip((graph.inputs[k] for k in inputs), given))

@@ -85,6 +85,9 @@ def _cost(node: Node) -> float:
         case ops.Matmul():
             work = _number(node.result.size * node.operands[0].shape[-1])
             return work / _MULTIPLY_ADDS + STORE_COST * _number(node.result.size)
+        case ops.Attention():
+            q, k, v = (x.shape for x in node.operands[:3])
+            return _number(q[0] * q[1] * q[2] * k[2] * (q[3] + v[3])) / _MULTIPLY_ADDS
         case ops.Control():
             turns = 1
             if isinstance(node.op, ops.Loop):

@@ -16,10 +16,12 @@ from refcomp.ir.ops.elementwise import broadcast
 from refcomp.ir.steps import Broadcast, Slice, Steps, Transpose
 from refcomp.ir.terms import Term, retyped
 from refcomp.ir.types import INT64, Type, is_float
+from refcomp.passes.attention import write_out
 from refcomp.passes.functionalize import functionalize_block
 from refcomp.shapes.affine import Affine, Shape, product
 from refcomp.transforms import derivatives
 from refcomp.transforms.activity import Flows
+from refcomp.transforms.attention_gradient import attention_gradients
 from refcomp.transforms.building import Values, branch, filled, flipped, repeat, summed_to
 from refcomp.transforms.scan_gradient import scan_gradients
 from refcomp.transforms.tapes import Block, Top, Turns, Writer, updated_operands
@@ -27,6 +29,7 @@ from refcomp.transforms.tapes import Block, Top, Turns, Writer, updated_operands
 
 def joint_graph(graph: Graph, inputs: Sequence[int], outputs: Sequence[int]) -> Graph:
     """One that also takes the cotangents of these outputs, and gives these inputs' gradients."""
+    graph = write_out(graph, lambda op: op.is_paged or isinstance(op, ops.AttentionGradient))
     builder, wanted = Builder(graph.location), [graph.inputs[k] for k in inputs]
     given = [
         Value(Type(graph.outputs[k].dtype, graph.outputs[k].shape), "cotangent") for k in outputs
@@ -71,6 +74,8 @@ class Sweep:
                 self.checkpoint(node, node.op.body)
             elif isinstance(node.op, ops.Call):
                 self.call(node, node.op)
+            elif isinstance(node.op, ops.Attention):
+                self.attention(node, map_sizes(node.op, self.primals.size))
             elif node.results and node.result in self.gradients:
                 self.rule(node, Term(self.builder, self.gradients.pop(node.result)))
             self.primals.undo(node)
@@ -193,6 +198,19 @@ class Sweep:
         rule = op.callee.pullback(node, [x.type for x in given])
         for operand, g in zip(node.operands, Cloner().inline(self.builder, rule, given)):
             self.add(operand, Term(self.builder, g))
+
+    def attention(self, node: Node, op: ops.Attention) -> None:
+        if any(result in self.gradients for result in node.results):
+            operands, results = (
+                [Term(self.builder, self.primals.value(x)) for x in each]
+                for each in (node.operands, node.results)
+            )
+            varied = [k for k, x in enumerate(node.operands) if x in self.varied]
+            given = [self.so_far(x) for x in node.results]
+            for k, g in attention_gradients(
+                op, operands, results, given, varied, joint_graph
+            ).items():
+                self.add(node.operands[k], g)
 
     def checkpoint(self, node: Node, body: Graph) -> None:
         cotangents = [

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
@@ -13,21 +11,9 @@ from refcomp.ir import ops
 from refcomp.ir.cloning import Cloner
 from refcomp.ir.graph import Builder, Graph, Node, Value, sizes_in
 from refcomp.ir.steps import Broadcast, Reshape, Slice, Step, Steps, Transpose
-from refcomp.ir.terms import Term
+from refcomp.ir.terms import Term, size_as_term
 from refcomp.ir.types import BOOL, INT64, Type, is_float
-from refcomp.shapes.affine import (
-    Affine,
-    Atom,
-    Extremum,
-    Product,
-    Quotient,
-    Shape,
-    Size,
-    constant_part,
-    product,
-    terms,
-    variables,
-)
+from refcomp.shapes.affine import Affine, Atom, Shape, Size, product, variables
 from refcomp.transforms.building import Values, filled
 from refcomp.transforms.tapes import is_undoable
 
@@ -91,30 +77,8 @@ class Batch:
 
     def integer(self, size: Size) -> Term:
         """A size as an int64, with one for each example if it differs."""
-        zero = filled(self.builder, 0, INT64)
-        if not self.differs(size):
-            return zero.constant(size)
-        parts = (self._atom(atom) * coefficient for atom, coefficient in terms(size))
-        return functools.reduce(operator.add, parts) + constant_part(size)
-
-    def _atom(self, atom: Atom) -> Term:
-        if atom in self.integers or not self.differs(Affine.of(atom)):
-            return (
-                Term(self.builder, self.integers[atom])
-                if atom in self.integers
-                else self.integer(Affine.of(atom))
-            )
-        parts = list(map(self.integer, atom.parts))
-        ufunc: np.ufunc = np.floor_divide if isinstance(atom, Quotient) else np.remainder
-        if isinstance(atom, Extremum | Product):
-            ufunc = (
-                np.multiply
-                if isinstance(atom, Product)
-                else np.minimum
-                if atom.function is min
-                else np.maximum
-            )
-        return functools.reduce(lambda a, b: a.call(ufunc, a, b), parts)
+        known = {atom: Term(self.builder, value) for atom, value in self.integers.items()}
+        return size_as_term(size, known, filled(self.builder, 0, INT64).constant)
 
     def with_subgraphs(self, node: Node) -> None:
         raise NotImplementedError
@@ -139,6 +103,9 @@ class Batch:
                 return self.call(node, node.op)
         elif isinstance(node.op, ops.Rethrow) and node.operands[0] not in self.new:
             return None  # a rule has taken the place of its call
+        elif isinstance(node.op, ops.Attention):
+            if self.differs(*map(Affine.of, node.variables)) or self.batched & {*node.operands}:
+                raise Ragged
         elif is_hooked or isinstance(node.op, ops.Control):
             return self.with_subgraphs(node)
         self.require_even(*(size for result in node.results for size in result.shape))

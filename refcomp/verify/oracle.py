@@ -58,8 +58,8 @@ class Walk:
             return self.enter(node, op.if_true if operands[0] else op.if_false, operands[1:])
         if isinstance(op, ops.Checkpoint):
             return self.enter(node, op.body, operands)
-        if isinstance(op, ops.Call):
-            return op.evaluate(*operands)
+        if isinstance(op, ops.Opaque):
+            return list(op.evaluate(*operands))
         if not isinstance(op, ops.Loop):
             return [op.evaluate(*operands)]
         carries, others = list(map(np.array, operands[: op.carries])), operands[op.carries :]

@@ -1,6 +1,7 @@
 /* What host programs with run-time sizes and loops are written with. The macros use the locals
    `given`, `runtime`, `scratch`, `status`, `fuel` and `deadline`, and the label `done`. */
 #pragma once
+#include "attention.h"
 #include "kernel.h"
 #include "product.h"
 
@@ -54,6 +55,10 @@ RC_INLINE void rc_free(void **memory) { __builtin_free(*memory); }
 /* The last arguments are the fields of an rc_product. */
 #define RC_MULTIPLY(function, ...) \
     do { if (function(runtime, &(rc_product){__VA_ARGS__})) RC_FAIL(RC_OUT_OF_MEMORY); } while (0)
+
+/* And here of an rc_attention. */
+#define RC_ATTEND(function, ...) \
+    do { if (function(runtime, &(rc_attention){__VA_ARGS__})) RC_FAIL(RC_OUT_OF_MEMORY); } while (0)
 
 /* Room for `bytes` in a buffer that has `room`. It doubles, unless memory is too short for that. */
 #define RC_RESERVE(buffer, room, bytes)                                    \

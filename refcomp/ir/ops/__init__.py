@@ -1,7 +1,8 @@
 """The primitives, one file for each family. Each has its type rule and its oracle side by side."""
 
+from refcomp.ir.ops.attention import Attention, AttentionGradient, Lookup, Number
 from refcomp.ir.ops.calls import Call, Rethrow
-from refcomp.ir.ops.control import Bind, Cond, Control, Loop
+from refcomp.ir.ops.control import Bind, Cond, Control, Loop, Opaque
 from refcomp.ir.ops.creation import Constant, Empty, Iota, SizeOf
 from refcomp.ir.ops.effects import Check, Commit, Raise, Write, WriteAt
 from refcomp.ir.ops.elementwise import Bitcast, Cast, Copy, Erf, Hold, Pointwise, Select, Ufunc
@@ -14,6 +15,11 @@ from refcomp.ir.ops.scan import AssociativeScan
 __all__ = [
     "Accumulate",
     "AssociativeScan",
+    "Attention",
+    "AttentionGradient",
+    "Lookup",
+    "Number",
+    "Opaque",
     "Bind",
     "Again",
     "Checkpoint",

@@ -9,14 +9,14 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
 from refcomp.errors import RefcompError
 from refcomp.ir.graph import Graph, Node, Value
 from refcomp.ir.layout import Layout
-from refcomp.ir.ops.control import Control
+from refcomp.ir.ops.control import Control, Opaque
 from refcomp.ir.ops.effects import Check, Write, WriteAt
 from refcomp.ir.steps import Steps, apply_steps
 from refcomp.ir.types import BOOL, Array, DType, Kind, Type
@@ -71,7 +71,7 @@ class Unknown:
 
 
 @dataclass(frozen=True, eq=False)
-class Call(Control):
+class Call(Opaque):
     """Gives `(is_ok, *sizes, *outputs)`, and once it is functional, the written operands after it.
 
     As captured, each argument is an operand and is written where it lies. Functionalization puts
@@ -104,14 +104,10 @@ class Call(Control):
     def first_output(self) -> int:
         return 1 + len(self.limits)
 
-    def with_subgraphs(self, *subgraphs: Graph) -> Self:
-        return self
-
     def outputs_among(self, results: Sequence[Value]) -> Sequence[Value]:
         return results[self.first_output : self.first_output + len(self.outputs)]
 
     def updates(self, node: Node) -> list[tuple[Value, Value]]:
-        """Each written operand, with the result that it becomes."""
         later = node.results[self.first_output + len(self.outputs) :]
         return [(node.operands[k], result) for (k, _), result in zip(self.written, later)]
 

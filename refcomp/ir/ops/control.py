@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Self
 
 from refcomp.ir.graph import Graph, Node, Op, Value
 from refcomp.ir.ops.creation import Constant
@@ -31,7 +31,7 @@ class Bind(Op):
 
 
 class Control(Op):
-    """An op that runs subgraphs or Python, and has any number of results."""
+    """An op that runs subgraphs, Python or a kernel of its own, and has any number of results."""
 
     @property
     def has_effect(self) -> bool:
@@ -54,6 +54,17 @@ class Control(Op):
         for graph in self.subgraphs:
             _assert_alike(self.passed(operands, graph))
             _assert_alike(list(zip(self.yielded(graph), results, strict=True)))
+
+
+class Opaque(Control):
+    """One with no subgraph, into which nothing fuses. `evaluate` gives a list."""
+
+    def with_subgraphs(self, *subgraphs: Graph) -> Self:
+        return self
+
+    def updates(self, node: Node) -> list[tuple[Value, Value]]:
+        """Each written operand, with the result that it becomes."""
+        return []
 
 
 def _assert_alike(pairs: list[tuple[Value, Value]]) -> None:

@@ -1,0 +1,187 @@
+"""Keys and values in pages, for sequences of different lengths in one batch."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from refcomp.attention.flex import create_block_mask, paged_attention
+from refcomp.capture.intrinsics import INTRINSICS
+from refcomp.capture.parts import lifted
+from refcomp.control_flow import check
+from refcomp.errors import RefcompError
+from refcomp.runtime.devices import to_device
+from refcomp.runtime.transforms import implicitly_compiled
+
+Function = Callable[..., Any]
+
+
+class PagedKVCache:
+    """A pool of pages for each layer, and one table that gives each sequence its pages.
+
+    A sequence is a row of the table. `reserve` and `free` are for plain Python. `write` and
+    `attend` are for compiled functions too, and take `rows[b]` as the sequence of batch entry b.
+    """
+
+    def __init__(
+        self,
+        pages: int,
+        page_size: int,
+        heads: int,
+        head_dim: int,
+        *,
+        sequences: int,
+        max_length: int | None = None,
+        layers: int = 1,
+        dtype: Any = np.float32,
+        device: str = "cpu",
+    ) -> None:
+        max_length = pages * page_size if max_length is None else max_length
+        sizes = pages, page_size, heads, head_dim, sequences, max_length, layers
+        if min(map(operator.index, sizes)) < 1:
+            raise RefcompError("A size of a PagedKVCache is not positive.", "Give sizes from 1.")
+        self.page_size, self.max_length, self._device = page_size, max_length, device
+        blank = np.zeros((pages, heads, page_size, head_dim), dtype)
+        self.keys, self.values = ([self._placed(blank) for _ in range(layers)] for _ in range(2))
+        self._free = list(range(pages))[::-1]
+        self._owned: list[list[int]] = [[] for _ in range(sequences)]
+        self._publish()
+
+    def _placed(self, array: Any) -> Any:
+        return array.copy() if self._device == "cpu" else to_device(array, self._device)
+
+    def _publish(self) -> None:
+        table = np.zeros((len(self._owned), -(-self.max_length // self.page_size)), np.int32)
+        for row, pages in zip(table, self._owned):
+            row[: len(pages)] = pages
+        room = np.array([min(len(x) * self.page_size, self.max_length) for x in self._owned])
+        self.table, self.room = self._placed(table), self._placed(room)
+
+    @property
+    def free_pages(self) -> int:
+        return len(self._free)
+
+    def _pages_of(self, sequence: int) -> list[int]:
+        if not 0 <= operator.index(sequence) < len(self._owned):
+            raise RefcompError(
+                f"There is no sequence {sequence} in a cache of {len(self._owned)}.",
+                "Number them from 0.",
+            )
+        return self._owned[sequence]
+
+    def reserve(self, sequence: int, length: int) -> None:
+        """Give the sequence room for `length` positions in all. If that fails, nothing changes."""
+        owned = self._pages_of(sequence)
+        if length > self.max_length:
+            raise RefcompError(
+                f"A sequence of {length} is longer than the cache's max_length, {self.max_length}.",
+                "Make a cache for longer sequences.",
+            )
+        if (needed := -(-length // self.page_size) - len(owned)) > len(self._free):
+            raise RefcompError(
+                f"The page pool is full: sequence {sequence} needs {needed} more pages, and "
+                f"{len(self._free)} are free.",
+                "Free a sequence, or make a cache with more pages.",
+            )
+        if needed > 0:
+            owned += [self._free.pop() for _ in range(needed)]
+            self._publish()
+
+    def free(self, sequence: int) -> None:
+        """Give its pages back. They are cleared, since even a masked NaN would spoil a sum."""
+        if owned := self._pages_of(sequence):
+            for pool in (*self.keys, *self.values):
+                implicitly_compiled(_clear)(pool, self._placed(np.array(owned)))
+            self._free += owned[::-1]
+            owned.clear()
+            self._publish()
+
+    def write(self, k: Any, v: Any, starts: Any, rows: Any = None, layer: int = 0) -> None:
+        """Store `k[b, :, i]` and `v[b, :, i]` at position `starts[b] + i`."""
+        implicitly_compiled(_write)(self, k, v, starts, rows, layer)
+
+    def attend(
+        self,
+        q: Any,
+        starts: Any,
+        rows: Any = None,
+        layer: int = 0,
+        score_mod: Function | None = None,
+        mask_mod: Function | None = None,
+        scale: float | None = None,
+        return_lse: bool = False,
+    ) -> Any:
+        """Attention of `q[b, :, i]`, at position `starts[b] + i`, to the keys up to the last query.
+
+        The mods get the sequence's number and logical positions. The default mask is causal.
+        """
+        compiled = implicitly_compiled(_attend, score_mod, mask_mod)
+        return compiled(self, q, starts, rows, layer, score_mod, mask_mod, scale, return_lse)
+
+
+def _clear(pool: Any, pages: Any) -> None:
+    pool[pages] = 0
+
+
+def _checked(cache: PagedKVCache, x: Any, starts: Any, rows: Any) -> tuple[Any, Any]:
+    starts = np.broadcast_to(np.asarray(starts), x.shape[:1])
+    rows = np.arange(x.shape[0]) if rows is None else np.asarray(rows)
+    fits = (starts >= 0) & (starts + x.shape[2] <= cache.room[rows])
+    check(fits.all(), "a position has no page in the PagedKVCache: reserve room for it first")
+    return starts, rows
+
+
+def _write(
+    cache: PagedKVCache, k: Any, v: Any, starts: Any, rows: Any = None, layer: int = 0
+) -> None:
+    starts, rows = _checked(cache, k, starts, rows)
+    at = starts[:, None] + np.arange(k.shape[2])
+    pages, within = cache.table[rows[:, None], at // cache.page_size], at % cache.page_size
+    cache.keys[layer][pages, :, within] = k.transpose(0, 2, 1, 3)
+    cache.values[layer][pages, :, within] = v.transpose(0, 2, 1, 3)
+
+
+def _attend(
+    cache: PagedKVCache,
+    q: Any,
+    starts: Any,
+    rows: Any = None,
+    layer: int = 0,
+    score_mod: Any = None,
+    mask_mod: Any = None,
+    scale: float | None = None,
+    return_lse: bool = False,
+) -> Any:
+    starts, rows = _checked(cache, q, starts, rows)
+    pages, (batch, heads, count) = cache.table[rows], q.shape[:3]
+
+    def keep(b: Any, h: Any, i: Any, kv: Any) -> Any:
+        if mask_mod is None:
+            return kv <= starts[b] + i
+        return kv < starts[b] + count and mask_mod(rows[b], h, starts[b] + i, kv)
+
+    def modified(score: Any, b: Any, h: Any, i: Any, kv: Any) -> Any:
+        return score_mod(score, rows[b], h, starts[b] + i, kv)
+
+    size = cache.page_size
+    mask = create_block_mask(keep, batch, heads, count, pages.shape[1] * size, size)
+    pools, mod = (cache.keys[layer], cache.values[layer]), None if score_mod is None else modified
+    return paged_attention(q, *pools, mod, mask, scale, True, return_lse, pages=pages)
+
+
+def _as_traced(function: Function) -> Function:
+    return lambda tracer, *args, **kwargs: tracer.call(lifted(tracer, function), args, kwargs)
+
+
+def _refused(tracer: Any, *args: Any, **kwargs: Any) -> None:
+    raise RefcompError(
+        "Pages cannot be reserved or freed in a compiled function.", "Do that between its calls."
+    )
+
+
+INTRINSICS[PagedKVCache.write] = _as_traced(_write)
+INTRINSICS[PagedKVCache.attend] = _as_traced(_attend)
+INTRINSICS.update(dict.fromkeys([PagedKVCache.reserve, PagedKVCache.free], _refused))
