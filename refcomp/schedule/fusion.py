@@ -33,6 +33,7 @@ from refcomp.shapes.affine import Affine, Shape, Size, Symbol, atoms, static
 from refcomp.shapes.guesses import largest_count, typical_count
 
 Nest = tuple[Symbol, ...]
+Folds = frozenset[Symbol]
 
 # An index doubles in length with each reshape of a transpose.
 _MAX_INDEX_ATOMS = 12
@@ -154,28 +155,30 @@ class _Planner:
     def __init__(self, graph: Graph, target: Target) -> None:
         self.target, self.estimates = target, Estimates(graph, target)
         self.plan = Plan(_layouts(graph), self.estimates.unrolled)
-        self.uses: dict[Value, dict[Use, None]] = defaultdict(dict)
+        # With each use, which of its loops are those of reductions. A store's can look the same.
+        self.uses: dict[Value, dict[Use, set[Folds]]] = defaultdict(dict)
 
     def visit(self, node: Node, position: int) -> None:
         if not node.results or isinstance(node.op, ops.Constant | ops.Control | ops.Bind):
             return
         value, plan = node.result, self.plan
-        uses = list(self.uses.pop(value, ()))
+        uses = self.uses.pop(value, {})
         reason = None if isinstance(node.op, ops.View) else self.why_stored(node, uses)
         if reason:
             plan.reasons[value] = reason
             plan.roots[node] = root = self.root(node, position)
-            uses = [Use(root, index, root.axes) for index in root.indices]
+            uses = {Use(root, index, root.axes): {Folds()} for index in root.indices}
         plan.indices[value] = list(dict.fromkeys(use.index for use in uses))
-        for use in uses:
+        for use, folds in uses.items():
             use.root.operations += isinstance(node.op, ops.Pointwise)
-            nest = (*use.nest, *plan.fold_axes(node, use.index).values())
+            nest = (*use.nest, *(own := plan.fold_axes(node, use.index).values()))
             for operand, index in plan.reads(node, use.index):
                 free = _free_symbols(index)
                 depth = max((k + 1 for k, axis in enumerate(nest) if axis in free), default=0)
-                self.uses[operand][Use(use.root, index, nest[:depth])] = None
+                found = self.uses[operand].setdefault(Use(use.root, index, nest[:depth]), set())
+                found.update(each.union(own).intersection(nest[:depth]) for each in folds)
 
-    def why_stored(self, node: Node, uses: list[Use]) -> str | None:
+    def why_stored(self, node: Node, uses: dict[Use, set[Folds]]) -> str | None:
         value, estimates = node.result, self.estimates
         if value in estimates.required:
             return estimates.required[value]
@@ -189,7 +192,7 @@ class _Planner:
             return "the kernel would be too long"
         computed = sum(trips(use.nest) for use in uses)
         if isinstance(node.op, ops.Reduce | ops.ArgReduce) and node not in self.plan.unrolled:
-            return self.why_reduction_is_stored(node, uses, computed)
+            return self.why_reduction_is_stored(node, uses)
         size = elements(value)
         is_modest = computed <= 2 * size and cost <= 4 * FUNCTION_COST
         if is_modest and len({use.root for use in uses}) == 1:
@@ -198,14 +201,17 @@ class _Planner:
             return f"each element would be computed {computed / size:.0f} times"
         return None
 
-    def why_reduction_is_stored(self, node: Node, uses: list[Use], computed: int) -> str | None:
+    def why_reduction_is_stored(self, node: Node, uses: dict[Use, set[Folds]]) -> str | None:
         results = elements(node.result)
+        computed = sum(trips(use.nest) * len(folds) for use, folds in uses.items())
         length = largest_count(node.operands[0].shape[axis] for axis in reduced_axes(node))
-        for use in uses:
+        for use, (folds, *_) in uses.items():
             if computed > results or set(use.nest) != _free_symbols(use.index):
                 return "the reduction would be repeated"
             # Fused, the kernel is parallel only over the loops that lie outside the reduction.
-            pieces = trips([axis for axis in use.root.grid if axis in use.nest])
+            pieces = trips(
+                [axis for axis in use.root.grid if axis in use.nest and axis not in folds]
+            )
             work = max(most_trips(use.nest) * length, most_trips(use.root.axes))
             is_narrower = pieces < max(results, trips(use.root.axes))
             if is_narrower and not self.target.is_parallel_enough(pieces, work):

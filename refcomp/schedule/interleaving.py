@@ -20,7 +20,7 @@ def interleaved(stores: list[Store], exprs: Expressions, most_rows: int) -> list
     if not (isinstance(rows.extent, int) and _streams_one_array(stores, rows)):
         return stores
     count = next(n for n in range(most_rows, 0, -1) if rows.extent % n == 0)
-    share = Symbol(rows.name, rows.extent // count)
+    share = Symbol("share", rows.extent // count)  # by name, it could be taken for the fold's axis
     return [
         store
         for k in range(count)

@@ -222,3 +222,17 @@ def test_a_small_temporary_does_not_split_the_room_of_large_ones(emitter):
 
     found = explain(widening, emitter, (256, 8), (8, 32), (32, 16), (16, 64), (64, 8))
     assert found.peak_bytes == 256 * (16 + 64) * 4
+
+
+@pytest.mark.parametrize("rows", [512, 1024])
+def test_a_share_of_the_rows_may_be_as_long_as_a_row(rows):
+    same(np.matmul, (numbers(rows, 256), numbers(256)), backend="c")
+
+
+def test_a_product_is_not_repeated_inside_a_norm_of_it(emitter):
+    def centred(w, x):
+        y = w @ x
+        return y - y.mean()
+
+    scheduled = explain(centred, emitter, (768, 3072), (3072,)).graphs["scheduled"]
+    assert scheduled.count("in range(3072)") == 1 and "for all" in scheduled
