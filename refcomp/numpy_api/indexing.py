@@ -40,6 +40,8 @@ from refcomp.numpy_api.traced import (
 )
 from refcomp.numpy_api.ufuncs import loop_dtypes
 from refcomp.numpy_api.views import reshaped
+from refcomp.shapes.affine import maximum, product
+from refcomp.shapes.environment import Relation
 
 
 def _parsed(a: Traced, key: Any) -> tuple[Traced, list[Any]]:
@@ -176,7 +178,9 @@ def _converts_first(ufunc: np.ufunc, a: Traced, values: Traced) -> bool:
 
 
 @lowers(np.take, np.ndarray.take)
-def take(recorder: Recorder, a: Any, indices: Any, axis: Any = None, out: Any = None) -> Traced:
+def take(
+    recorder: Recorder, a: Any, indices: Any, axis: Any = None, out: Any = None, mode: Any = "raise"
+) -> Traced:
     array, index = as_array(recorder, a), as_array(recorder, indices)
     if axis is None or not array.sizes:
         array, axis = reshaped(array, (array.count,)), axis or 0
@@ -189,8 +193,28 @@ def take(recorder: Recorder, a: Any, indices: Any, axis: Any = None, out: Any = 
     if out is not None:
         probe(np.take, np.ones(1, array.dtype), [0], out=np.ones(1, out.dtype))
     leading = (ALL,) * normalize_axis_index(concrete(axis), array.ndim)
-    taken = array[(*leading, new(index.term.astype(INT64)))]
-    return deliver(taken.term, np.ones([1] * taken.ndim, array.dtype)[()], out)
+    np.take([0], 0, mode=(mode := concrete(mode)))
+    if mode in ("raise", None, 2):
+        taken = array[(*leading, new(index.term.astype(INT64)))].term
+    else:
+        taken = _unchecked(array, index.term.astype(INT64), len(leading), mode in ("wrap", 1))
+    return deliver(taken, np.ones([1] * len(taken.shape), array.dtype)[()], out)
+
+
+def _unchecked(array: Traced, index: Term, axis: int, wraps: bool) -> Term:
+    """The index is brought into range, so there is no check for a GPU's host to wait for."""
+    size, rank = array.sizes[axis], len(index.shape)
+    is_filled = Relation(maximum(size, 1 - product(index.shape)), ">", 0)
+    array.recorder.require(
+        [is_filled], IndexError, "cannot do a non-empty take from an empty axes."
+    )
+    if wraps:
+        index = index.call(np.remainder, index, maximum(size, 1))
+    else:
+        index = index.call(np.maximum, index.call(np.minimum, index, size - 1), 0)
+    first = array.term.transpose(sorted(range(array.ndim), key=axis.__ne__))
+    order = [*range(rank, rank + axis), *range(rank), *range(rank + axis, rank + array.ndim - 1)]
+    return index.emit(ops.Gather(), first, index).transpose(order)
 
 
 @lowers(np.take_along_axis)

@@ -77,6 +77,7 @@ def _settled(item: Any, is_view: bool) -> Any:
     if not isinstance(item, Traced) or _is_array(item):
         return item
     is_size = isinstance(item, HostScalar) or item.kind is Kind.PYTHON or item.is_known()
+    is_size = is_size or bool(item.storage.root.variable and not item.is_view)  # in a score_mod
     return item.as_size() if is_size or is_view else item
 
 

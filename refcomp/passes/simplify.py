@@ -10,7 +10,7 @@ from refcomp.ir.graph import Builder, Graph, Node, Value, map_subgraphs, rewrite
 from refcomp.ir.steps import Steps, extend
 from refcomp.ir.terms import Term
 from refcomp.passes.branches import select_instead_of_branching
-from refcomp.passes.common_subexpressions import merge_equal_nodes
+from refcomp.passes.common_subexpressions import merge_equal_nodes, remove_repeated_checks
 from refcomp.passes.constant_folding import fold_constants
 from refcomp.passes.dead_code import remove_dead_nodes
 from refcomp.passes.masked_reductions import reduce_under_masks
@@ -30,6 +30,7 @@ def clean_up_passes(speculates: bool = True) -> list[Pass]:
         remove_idle_copies,
         join_views,
         merge_equal_nodes,
+        remove_repeated_checks,
         *[reduce_under_masks] * speculates,
         remove_dead_nodes,
     ]

@@ -50,6 +50,8 @@ np.concatenate([a, a[0]])
 np.concatenate([a, a[:, :2]])
 np.array_split(a, 3, axis=-1), np.hsplit(a, [3, 1])
 np.split(a, 2)
+np.take(a, i * 3 - 2, axis=1, mode="clip"), a.take(i - 99, 2, mode="wrap"), a.take(99, mode="clip")
+np.take(a[:0], i, axis=0, mode="clip")
 np.take(a, i, axis=1), a.take(7), np.take_along_axis(a, a.argmax(1, keepdims=True), 1)
 np.dot(a, a[0].T), np.inner(a, a[0]), np.outer(i, i), np.tensordot(a, a, ([0, 2], [0, 2]))
 a @ a
