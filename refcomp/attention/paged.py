@@ -11,7 +11,6 @@ import numpy as np
 from refcomp.attention.flex import create_block_mask, paged_attention
 from refcomp.capture.intrinsics import INTRINSICS
 from refcomp.capture.parts import lifted
-from refcomp.control_flow import check
 from refcomp.errors import RefcompError
 from refcomp.runtime.devices import to_device
 from refcomp.runtime.transforms import implicitly_compiled
@@ -126,20 +125,43 @@ def _clear(pool: Any, pages: Any) -> None:
     pool[pages] = 0
 
 
-def _checked(cache: PagedKVCache, x: Any, starts: Any, rows: Any) -> tuple[Any, Any]:
+def _checked(cache: PagedKVCache, x: Any, starts: Any, rows: Any) -> tuple[Any, Any, Any]:
+    """With the pages of each batch entry."""
     starts = np.broadcast_to(np.asarray(starts), x.shape[:1])
     rows = np.arange(x.shape[0]) if rows is None else np.asarray(rows)
-    fits = (starts >= 0) & (starts + x.shape[2] <= cache.room[rows])
-    check(fits.all(), "a position has no page in the PagedKVCache: reserve room for it first")
-    return starts, rows
+    is_known = (rows >= 0) & (rows < len(cache.room))
+    room = np.take(cache.room, rows, mode="clip")  # so that one check serves for all the indices
+    _require_room((is_known & (starts >= 0) & (starts <= room - x.shape[2])).all())
+    return starts, rows, np.take(cache.table, rows, axis=0, mode="clip")
+
+
+def _require_fit(pool: Any, k: Any, v: Any) -> None:
+    """An assignment would broadcast them."""
+    if not (k.ndim == 4 and k.shape == v.shape and k.shape[1::2] == pool.shape[1::2]):
+        raise RefcompError(
+            f"The cache has {pool.shape[1]} heads of {pool.shape[3]}, but k has the shape "
+            f"{k.shape} and v {v.shape}.",
+            "Each is [batch, heads, length, head_dim].",
+        )
+
+
+def _require_room(fits: Any) -> None:
+    raise AssertionError("this is only ever traced")
+
+
+def _traced_requirement(tracer: Any, fits: Any) -> None:
+    message = "a position has no page in the PagedKVCache: reserve room for it first"
+    tracer.recorder.check(fits.term, IndexError, message)
 
 
 def _write(
     cache: PagedKVCache, k: Any, v: Any, starts: Any, rows: Any = None, layer: int = 0
 ) -> None:
-    starts, rows = _checked(cache, k, starts, rows)
+    _require_fit(cache.keys[layer], k, v)
+    starts, _, table = _checked(cache, k, starts, rows)
     at = starts[:, None] + np.arange(k.shape[2])
-    pages, within = cache.table[rows[:, None], at // cache.page_size], at % cache.page_size
+    places = np.arange(len(table))[:, None] * table.shape[1] + at // cache.page_size
+    pages, within = np.take(table, places, mode="clip"), at % cache.page_size
     cache.keys[layer][pages, :, within] = k.transpose(0, 2, 1, 3)
     cache.values[layer][pages, :, within] = v.transpose(0, 2, 1, 3)
 
@@ -155,8 +177,8 @@ def _attend(
     scale: float | None = None,
     return_lse: bool = False,
 ) -> Any:
-    starts, rows = _checked(cache, q, starts, rows)
-    pages, (batch, heads, count) = cache.table[rows], q.shape[:3]
+    starts, rows, pages = _checked(cache, q, starts, rows)
+    batch, heads, count = q.shape[:3]
 
     def keep(b: Any, h: Any, i: Any, kv: Any) -> Any:
         if mask_mod is None:
@@ -182,6 +204,7 @@ def _refused(tracer: Any, *args: Any, **kwargs: Any) -> None:
     )
 
 
+INTRINSICS[_require_room] = _traced_requirement
 INTRINSICS[PagedKVCache.write] = _as_traced(_write)
 INTRINSICS[PagedKVCache.attend] = _as_traced(_attend)
 INTRINSICS.update(dict.fromkeys([PagedKVCache.reserve, PagedKVCache.free], _refused))

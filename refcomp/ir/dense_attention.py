@@ -101,8 +101,9 @@ class _Dense:
         total = total if self.op.keeps_nan else is_empty.select(1, total)
         out = self._times(weights / total.unsqueeze([3]), self.v)
         lse = is_empty.select(-np.inf, shift + total.call(np.log))
-        # The shares are weighed by their lse, so all of them may as well be the whole.
-        return [out, lse - float(np.log(self.op.splits)) if self.op.splits > 1 else lse]
+        if self.op.splits > 1:  # the shares are weighed by their lse, so each may be the whole
+            return [out.unsqueeze([3]), lse.unsqueeze([3]) - float(np.log(self.op.splits))]
+        return [out, lse]
 
     def gradients(self, op: ops.AttentionGradient) -> list[Term]:
         lse, delta, g = (x.astype(self.dtype) for x in self.parts.rest)

@@ -13,14 +13,15 @@ from refcomp.ir.graph import Builder, Graph, all_nodes, map_subgraphs
 from refcomp.ir.terms import Term
 from refcomp.ir.types import FLOAT64, DType, widened
 from refcomp.passes.decompose import decompose
+from refcomp.passes.find_attention import find_attention
 from refcomp.passes.markers import remove_markers
 from refcomp.passes.simplify import simplify
-from refcomp.shapes.affine import is_static
+from refcomp.shapes.affine import Size, is_static
 from refcomp.shapes.guesses import typical
 
 Rule = Callable[[ops.Attention, list[Term]], Sequence[Term] | None]
 
-_LEAST_KEYS_IN_A_SHARE = 128
+_LEAST_KEYS_TO_FIND, _LEAST_KEYS_IN_A_SHARE = 32, 128
 _SYMBOLIC_BATCH = 2  # a guess on the low side, since too many shares cost less than too few
 
 
@@ -34,10 +35,9 @@ class AttentionKernels:
     pieces: int  # until there are so many pieces of work
     gives_wide: bool = False  # results of at least 32 bits, and sums for captures of 64
 
-    def takes(self, q: Term, v: Term) -> bool:
-        widths = q.shape[-1], v.shape[-1]
+    def takes(self, dtype: DType, *widths: Size) -> bool:
         fits = is_static(*widths) and max(map(typical, widths)) <= self.widest_head
-        return fits and self.dtypes(q.dtype)
+        return fits and self.dtypes(dtype)
 
 
 def _rewritten(graph: Graph, rule: Rule) -> Graph:
@@ -65,7 +65,7 @@ def fit_attention(graph: Graph, kernels: AttentionKernels | None) -> Graph:
     def rule(op: ops.Attention, operands: list[Term]) -> Sequence[Term]:
         op = replace(op, mod=replace(op.mod, graph=simplify(remove_markers(op.mod.graph))))
         q, k, v = operands[:3]
-        if not (kernels and kernels.takes(q, v)) or 0 in (*q.shape, *k.shape):
+        if not (kernels and kernels.takes(q.dtype, q.shape[3], v.shape[3])) or _is_empty(q, k, v):
             return dense(op, operands)
         core = simplify(decompose(op.mod.graph, lambda *_: False))
         types, wide = op.result_types([x.value for x in operands]), widened(q.dtype)
@@ -83,7 +83,13 @@ def fit_attention(graph: Graph, kernels: AttentionKernels | None) -> Graph:
             found = attend(op, operands)
         return [x.astype(each.dtype) for x, each in zip(found, types)]
 
+    if kernels:
+        graph = find_attention(graph, _LEAST_KEYS_TO_FIND, kernels.takes)
     return _rewritten(graph, rule)
+
+
+def _is_empty(*arrays: Term) -> bool:
+    return any(0 in x.shape for x in arrays)
 
 
 def _shared_out(op: ops.Attention, operands: list[Term], kernels: AttentionKernels) -> list[Term]:
@@ -96,10 +102,10 @@ def _shared_out(op: ops.Attention, operands: list[Term], kernels: AttentionKerne
         return attend(op, operands)
     shares = replace(op, splits=splits, dtype=widened(op.dtype), keeps_nan=False)
     outs, lses = attend(shares, operands)
-    peak = lses.reduce(np.maximum, [0])
+    peak = lses.reduce(np.maximum, [3])
     is_empty = peak.equals(-np.inf)
-    weights = (lses - is_empty.select(0, peak)).call(np.exp)
-    total = weights.reduce(np.add, [0])
-    divisor = total if op.keeps_nan else is_empty.select(1, total)
-    out = (outs * weights.unsqueeze([4])).reduce(np.add, [0]) / divisor.unsqueeze([3])
+    weights = (lses - is_empty.select(0, peak).unsqueeze([3])).call(np.exp)
+    total = weights.reduce(np.add, [3])
+    weights = weights / (total if op.keeps_nan else is_empty.select(1, total)).unsqueeze([3])
+    out = (outs * weights.unsqueeze([4])).reduce(np.add, [3])
     return [out, is_empty.select(-np.inf, peak + total.call(np.log))]

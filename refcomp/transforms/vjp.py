@@ -17,6 +17,7 @@ from refcomp.ir.steps import Broadcast, Slice, Steps, Transpose
 from refcomp.ir.terms import Term, retyped
 from refcomp.ir.types import INT64, Type, is_float
 from refcomp.passes.attention import write_out
+from refcomp.passes.find_attention import find_attention
 from refcomp.passes.functionalize import functionalize_block
 from refcomp.shapes.affine import Affine, Shape, product
 from refcomp.transforms import derivatives
@@ -26,10 +27,14 @@ from refcomp.transforms.building import Values, branch, filled, flipped, repeat,
 from refcomp.transforms.scan_gradient import scan_gradients
 from refcomp.transforms.tapes import Block, Top, Turns, Writer, updated_operands
 
+# With fewer keys, saving the weights costs less than computing them again.
+_LEAST_KEYS_TO_FIND = 512
+
 
 def joint_graph(graph: Graph, inputs: Sequence[int], outputs: Sequence[int]) -> Graph:
     """One that also takes the cotangents of these outputs, and gives these inputs' gradients."""
     graph = write_out(graph, lambda op: op.is_paged or isinstance(op, ops.AttentionGradient))
+    graph = find_attention(graph, _LEAST_KEYS_TO_FIND)
     builder, wanted = Builder(graph.location), [graph.inputs[k] for k in inputs]
     given = [
         Value(Type(graph.outputs[k].dtype, graph.outputs[k].shape), "cotangent") for k in outputs

@@ -27,7 +27,7 @@ RC_INLINE V normalised(const rc_attention *p, V sum, V total) {
 
 /* Stores the lse of the walk's queries, and gives the place of their rows in `out`. */
 static T *finish(const rc_attention *p, const walk *w, const T *peaks, const T *totals) {
-    const i64 row = ((w->split * p->batch + w->b) * p->heads + w->h) * p->queries + w->query;
+    const i64 row = ((w->b * p->heads + w->h) * p->queries + w->query) * p->splits + w->split;
     for (i64 i = 0; i < w->queries; i += L) {
         const V lse = shift_for(F(load)(peaks + i)) + F(log)(F(load)(totals + i));
         F(store_part)((T *)p->results[1] + row + i, lse, rc_min(w->queries - i, L));

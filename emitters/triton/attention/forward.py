@@ -51,10 +51,9 @@ def attend_to_runs(state, tile, k, v, table, pages, keys, context, IS_PARTIAL: t
 
 @triton.jit
 def attend(q, k, v, table, pages, results, sizes, context):
-    batch, query_count, keys, tiles = sizes
-    # Late queries come first, since under a causal mask they have the most to do.
-    number, rest = tiles - 1 - tl.program_id(0) % tiles, tl.program_id(0) // tiles
-    split, head = rest % SPLITS, (rest // SPLITS).to(tl.int64)
+    query_count, keys, tiles = sizes
+    turn, head = turn_and_head(tiles * SPLITS)
+    number, split = tiles - 1 - turn // SPLITS, turn % SPLITS
     heads = head // HEADS, head % HEADS
     first, stop = bounds_of_tile(number, query_count, ROWS)
     lanes = lanes_from(first, stop, ROWS, not EVEN_QUERIES)
@@ -77,6 +76,6 @@ def attend(q, k, v, table, pages, results, sizes, context):
     shift = tl.where(peak == MINUS_INFINITY, 0.0, peak)
     lse = shift * (1.0 / LOG2_E if IS_FUSED else UNIT) + libdevice.log(total)
     own = first + tl.arange(0, ROWS)
-    places = (split.to(tl.int64) * batch * HEADS + head) * query_count + own
+    places = (head * query_count + own) * SPLITS + split
     write(results[0], places, own < stop, out, VALUE_WIDTH)
     tl.store(results[1] + places, lse, mask=own < stop)

@@ -130,12 +130,10 @@ def for_keys(number, head, q, k, v, table, given, results, lengths, context):
 @triton.jit
 def derive_all(q, k, v, tables, given, results, sizes, context):
     queries, keys, query_tiles, key_tiles = sizes
-    each = key_tiles + GROUP * query_tiles  # the programs of one head of keys run close together
-    number, head = tl.program_id(0) % each, (tl.program_id(0) // each).to(tl.int64)
+    number, head = turn_and_head(key_tiles + GROUP * query_tiles)
     if number < key_tiles:
         for_keys(number, head, q, k, v, tables[1], given, results, (queries, keys), context)
     else:
-        later = each - 1 - number
-        own = head * GROUP + later % GROUP
+        own = head * GROUP + (number - key_tiles) % GROUP
         tile = query_tiles - 1 - (number - key_tiles) // GROUP
         for_queries(tile, own, q, k, v, tables[0], given, results[0], (queries, keys), context)

@@ -8,6 +8,7 @@ An array is a pointer and its strides. `heads` is the pair of b and h.
 # ruff: noqa: F821
 
 LOG2_E = tl.constexpr(1.4426950408889634)
+SIDE_BY_SIDE = tl.constexpr(8)
 MINUS_INFINITY = tl.constexpr(float("-inf"))
 
 
@@ -49,6 +50,19 @@ def rows_at(rows, first, lanes):
     if HAS_LONG_ROWS:
         lanes = lanes.to(tl.int64)
     return rows[0] + tl.cast(first, tl.int64) * rows[1] + lanes * rows[1]
+
+
+@triton.jit
+def turn_and_head(turns):
+    """Each head has so many programs, the longest first under a causal mask.
+
+    A few heads take theirs side by side: so the launch ends with short ones, and the keys in use fit
+    in the cache.
+    """
+    heads = tl.num_programs(0) // turns
+    first = tl.program_id(0) // (SIDE_BY_SIDE * turns) * SIDE_BY_SIDE
+    count, place = tl.minimum(heads - first, SIDE_BY_SIDE), tl.program_id(0) - first * turns
+    return place // count, (first + place % count).to(tl.int64)
 
 
 @triton.jit

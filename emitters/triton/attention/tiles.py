@@ -15,17 +15,18 @@ _LEAST = 16  # that tl.dot takes along any axis
 
 class Tiles(NamedTuple):
     rows: int  # that a program owns
-    step: int  # of its loop along the other axis. It divides `rows`, unless those are cut short.
+    step: int  # of its loop along the other axis
     warps: int
     stages: int
 
 
 # For 16-bit floats, by the widest head that each serves. They were timed on an H100.
-FORWARD = {64: Tiles(128, 64, 4, 3), 128: Tiles(128, 128, 8, 3), 256: Tiles(128, 64, 8, 2)}
-GRADIENT = {64: Tiles(64, 64, 4, 3), 128: Tiles(128, 64, 8, 3), 256: Tiles(64, 32, 8, 2)}
+FORWARD = {64: Tiles(64, 64, 4, 3), 128: Tiles(128, 128, 8, 3), 256: Tiles(128, 64, 8, 2)}
+GRADIENT = {64: Tiles(64, 64, 4, 3), 128: Tiles(128, 64, 8, 3), 256: Tiles(64, 64, 8, 2)}
 DECODING = {128: Tiles(16, 64, 4, 3), 256: Tiles(16, 32, 4, 3)}
-# Without tensor cores the operands of a product pass through registers.
-IN_FLOAT32 = {64: Tiles(64, 32, 4, 2), 128: Tiles(32, 32, 4, 2), 256: Tiles(16, 16, 4, 1)}
+# Each operand of a float32 product is split in two, in registers.
+IN_FLOAT32 = {64: Tiles(128, 32, 8, 2), 128: Tiles(32, 32, 4, 2), 256: Tiles(16, 16, 4, 1)}
+FORWARD_IN_FLOAT32 = IN_FLOAT32 | {64: Tiles(128, 64, 8, 2)}
 _INTERPRETED, _ELSEWHERE = Tiles(128, 64, 4, 1), Tiles(16, 16, 4, 1)
 
 
@@ -37,7 +38,8 @@ def choose_tiles(step: Attend, widest: int, setting: Setting) -> Tiles:
     q, is_gradient = step.parts.q, isinstance(step.op, ops.AttentionGradient)
     most_queries = bounds(q.layout.shape[2])[1]
     table = GRADIENT if is_gradient else DECODING if most_queries <= _LEAST else FORWARD
-    table = table if is_half(q.buffer.dtype) or table is DECODING else IN_FLOAT32
+    if not (is_half(q.buffer.dtype) or table is DECODING):
+        table = IN_FLOAT32 if is_gradient else FORWARD_IN_FLOAT32
     tiles = next(each for limit, each in table.items() if widest <= limit)
     tiles = _INTERPRETED if setting.interpreted else _ELSEWHERE if setting.hardware else tiles
     rows, along = tiles.rows if is_gradient else min(tiles.rows, padded(most_queries)), tiles.step

@@ -12,6 +12,7 @@ from emitters.triton.attention.mods import ModWriter
 from emitters.triton.attention.tiles import choose_tiles, padded
 from emitters.triton.launches import Setting, aligned_operands
 from emitters.triton.source import KernelSource, stating_multiple
+from emitters.triton.text import new_namer
 from emitters.triton.variants import Family, Grid, Numbers
 from refcomp.ir import ops
 from refcomp.ir.types import is_half
@@ -75,9 +76,9 @@ class AttentionFamily:
         self._sizes: dict[Size, str] = {}
         functions = mods.functions()
         call, programs = self._gradient_call() if is_gradient else self._forward_call()
-        context = _listed([*map(self._name, mods.places), *map(self._size, mods.sizes), "0"])
+        context = _listed([*map(self._name, mods.places), *map(self._size, [*mods.sizes, 0])])
         multiples = [n for n in self._sizes if n in self._strides and variant.is_aligned]
-        name = f"{self._setting.name[:16]}_{step.op.name}"
+        name = new_namer().fresh(f"{self._setting.name[:16]}_{step.op.name}")
         parameters = [*(f"a{k}" for k in range(self.passed)), *self._sizes.values()]
         body = [
             *(stating_multiple(self._sizes[n], self._lanes) for n in multiples),
@@ -101,6 +102,8 @@ class AttentionFamily:
         op, (q, k), (width, value_width) = self._step.op, self._step.arguments[:2], self._widths
         heads, shared = static([q.layout.shape[1], k.layout.shape[1]])
         modifies = op.mod.changes_scores
+        # Three products of halves of the bits: about float32's accuracy, on the tensor cores.
+        precise = "ieee" if self._setting.hardware or self._setting.interpreted else "tf32x3"
         return {
             **{"HEADS": heads, "GROUP": heads // shared, "BLOCK": op.block, "SPLITS": op.splits},
             **{"WIDTH": width, "PADDED": padded(width)},
@@ -112,15 +115,15 @@ class AttentionFamily:
             "HAS_LONG_ROWS": variant.has_long_rows,
             # One instruction less for each score, at an error that only 16 bits can afford.
             "IS_FUSED": is_half(q.buffer.dtype) and not modifies,
-            "PRECISION": "tf32" if self._setting.allow_tf32 or is_half(q.buffer.dtype) else "ieee",
+            "PRECISION": "tf32" if self._setting.allow_tf32 or is_half(q.buffer.dtype) else precise,
         }
 
     def _name(self, place: Place) -> str:
         return f"a{self._step.arguments.index(place)}"
 
     def _size(self, size: Size) -> str:
-        if isinstance(size, int):
-            return str(size)
+        if isinstance(size, int):  # in a loop, Triton 3.6 loses the constexprs of nested tuples
+            return f"tl.full([], {size}, tl.int{32 if abs(size) < _LONG_ROW else 64})"
         return self._sizes.setdefault(size, f"size{len(self._sizes)}")
 
     def _counts(self, *sizes: Size) -> str:
@@ -128,7 +131,7 @@ class AttentionFamily:
 
     def _array(self, place: Place | None, strides: int) -> str:
         if place is None:
-            return "(0,)"
+            return _listed([self._size(0)])
         return _listed([self._name(place), *map(self._size, _strides(place, strides))])
 
     def _tile_count(self, length: Size) -> Size:
@@ -144,7 +147,7 @@ class AttentionFamily:
         given = [self._array(x, 3) for x in self._with_rows]
         given += [self._array((*parts.runs, None)[0], 4), self._array(parts.pages, 1)]
         given += [_listed(map(self._name, self._step.results))]
-        given += [self._counts(batch, *self._lengths, tiles)]
+        given += [self._counts(*self._lengths, tiles)]
         return f"attend({', '.join(given)}", batch * heads * self._step.op.splits * tiles
 
     def _gradient_call(self) -> tuple[str, Size]:

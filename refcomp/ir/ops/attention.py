@@ -86,7 +86,7 @@ class Parts(NamedTuple, Generic[T]):
 
 @dataclass(frozen=True, eq=False)
 class Attention(Opaque):
-    """Gives `(out, lse)`. With `splits`, each has a first axis, for so many shares of the keys."""
+    """Gives `(out, lse)`. With `splits`, each row has a result for each share of the keys."""
 
     mod: Mod
     numbers: tuple[Size, ...]
@@ -110,7 +110,7 @@ class Attention(Opaque):
 
     def result_types(self, operands: Sequence[Value]) -> list[Type]:
         q, _, v = operands[:3]
-        rows = (self.splits,) * (self.splits > 1) + q.shape[:3]
+        rows = q.shape[:3] + (self.splits,) * (self.splits > 1)
         return [Type(self.dtype, (*rows, v.shape[3])), Type(widened(q.dtype), rows)]
 
     def assert_fits(self, operands: Sequence[Value], results: Sequence[Value]) -> None:
