@@ -1,20 +1,10 @@
 """What a custom op adds to a call, and frozen int8 weights beside float32 ones."""
 
-import statistics
-import timeit
-
 import numpy as np
 import pytest
+from turns import in_turns
 
 import refcomp as rc
-
-
-def in_turns(calls, number, rounds):
-    """The median seconds of each. They take turns, so that they share the machine's drift."""
-    for call in calls.values():
-        call()
-    times = [[timeit.timeit(f, number=number) for f in calls.values()] for _ in range(rounds)]
-    return dict(zip(calls, (statistics.median(each) / number for each in zip(*times))))
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
