@@ -88,3 +88,17 @@ def vmap(function: Function, in_axes: Sequence[int | None] = (), out_axes: int =
         return np.moveaxis(np.stack(results)[:count], 0, out_axes)
 
     return looped
+
+
+def create_block_mask(mask_mod: Function, *sizes: Any) -> Function:
+    return mask_mod
+
+
+def flex_attention(q: Array, k: Array, v: Array, score_mod: Function, mask_mod: Function) -> Any:
+    wide = np.result_type(q.dtype, np.float64)
+    scores = q.astype(wide) @ k.astype(wide).mT / np.sqrt(wide.type(q.shape[3]))
+    at = np.indices(scores.shape)
+    scores = np.where(mask_mod(*at), score_mod(scores, *at), -np.inf)
+    weights = np.exp(scores - scores.max(axis=3, keepdims=True, initial=-1e30))
+    total = weights.sum(axis=3, keepdims=True)
+    return (weights / np.where(total == 0, 1, total) @ v.astype(wide)).astype(q.dtype)

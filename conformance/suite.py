@@ -6,7 +6,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from conformance import table, table_control, table_sizes, table_transforms
+from conformance import table, table_attention, table_control, table_sizes, table_transforms
 from conformance.dtypes import DType
 from conformance.judge import Engine, Outcome, Verdict, observe
 from conformance.ops import Depth, Op, cases_of, check_cases, functions
@@ -21,6 +21,7 @@ SECTIONS = {
     "Data-dependent sizes": table_sizes.DATA_DEPENDENT,
     "Gradients": table_transforms.GRADIENTS,
     "Batching": table_transforms.BATCHING,
+    "Attention": table_attention.ATTENTION,
 }
 ENTRIES = {op.label: op for section in SECTIONS.values() for op in section}
 

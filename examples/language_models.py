@@ -192,10 +192,10 @@ FAMILIES: dict[str, Callable[[Config, Storage], Model]] = {"gpt2": GPT2, "llama"
 
 def fetch(name: str, *patterns: str) -> Path:
     """The folder itself, or one with these files of a model on the hub."""
-    from huggingface_hub import snapshot_download, utils
-
     if Path(name).is_dir():
         return Path(name)
+    from huggingface_hub import snapshot_download, utils
+
     if not sys.stderr.isatty():
         utils.disable_progress_bars()
     try:

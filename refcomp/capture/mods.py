@@ -77,7 +77,12 @@ class ModTracer:
                     result = operand(self._recorder, tracer.call(function, tuple(formals), {}))
             except (RefcompError, RecursionError, Retrace):
                 raise
-            except (Exception, Unreachable) as error:
+            except Unreachable:
+                raise RefcompError(
+                    f"The {name} raises an error at every position.",
+                    "Check its indices and the shapes of its arrays.",
+                ) from None
+            except Exception as error:
                 raise RefcompError(f"The {name} raised {error!r}.", "Correct it.") from error
             if result.sizes or (dtype == BOOL and result.dtype != BOOL):
                 wanted = "a bool" if dtype == BOOL else "a number"

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import contextlib
 import functools
+import os
 import sys
 import sysconfig
 import traceback
@@ -235,5 +236,6 @@ class _LocatingRecorder(Recorder):
 
 @functools.cache
 def _is_library(file: str) -> bool:
+    own = os.path.dirname(os.path.dirname(__file__)) + os.sep
     installed = "site-packages" in file or "dist-packages" in file
-    return installed or file.startswith((sysconfig.get_path("stdlib"), "<frozen"))
+    return installed or file.startswith((sysconfig.get_path("stdlib"), "<frozen", own))

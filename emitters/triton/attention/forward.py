@@ -23,9 +23,8 @@ def attend_to_runs(state, tile, k, v, table, pages, keys, context, IS_PARTIAL: t
     runs, count = list_of(table, heads, first, IS_PARTIAL)
     for run in range(0, count, 2):
         start, stop = run_of(runs, run, keys, STEP, IS_PARTIAL)
-        if (
-            SPLITS > 1
-        ):  # the last ones get the least of a full run, and so the most of a partial one
+        if SPLITS > 1:
+            # The last ones get the least of a full run, and so the most of a partial one.
             share = tl.cdiv(tl.cdiv(stop - start, STEP), SPLITS) * STEP
             start += (SPLITS - 1 - split if IS_PARTIAL else split) * share
             stop = tl.minimum(stop, start + share)
@@ -33,7 +32,7 @@ def attend_to_runs(state, tile, k, v, table, pages, keys, context, IS_PARTIAL: t
             lanes = lanes_from(key, stop, STEP, IS_BOUNDED)
             kv = (key + lanes).to(tl.int64)[None, :]
             rows = read(key_rows(k, pages, heads, key, lanes), WIDTH, PADDED)
-            scores = modified(dot(q, tl.trans(rows)), heads, queries, kv, context)
+            scores = modified(dot_rows(q, rows), heads, queries, kv, context)
             if IS_PARTIAL or IS_BOUNDED:
                 is_inside = tl.arange(0, STEP)[None, :] < (stop - key if IS_BOUNDED else STEP)
                 keep = kept(scores, heads, queries, kv, is_inside, context, IS_PARTIAL)

@@ -44,7 +44,7 @@ def over_keys(of_q, tile, k, v, table, keys, context, IS_PARTIAL: tl.constexpr):
             if IS_BOUNDED:
                 is_inside = is_inside & (tl.arange(0, STEP)[None, :] < stop - key)
             where = heads, queries, (key + lanes).to(tl.int64)[None, :], is_inside
-            products, of_weights = dot(q, tl.trans(k_rows)), dot(g, tl.trans(v_rows))
+            products, of_weights = dot_rows(q, k_rows), dot_rows(g, v_rows)
             _, of_scores = through_softmax(
                 products, of_weights, shift, delta, where, context, 2 + IS_PARTIAL
             )
@@ -71,7 +71,7 @@ def over_queries(sums, tile, q, given, table, queries, context, IS_PARTIAL: tl.c
             if IS_BOUNDED:
                 is_inside = tl.arange(0, STEP)[None, :] < stop - query
             where = heads, (query + lanes).to(tl.int64)[None, :], keys, is_inside
-            products, of_weights = dot(k, tl.trans(q_rows)), dot(v, tl.trans(g_rows))
+            products, of_weights = dot_rows(k, q_rows), dot_rows(v, g_rows)
             weights, of_scores = through_softmax(
                 products, of_weights, shift, deltas, where, context, 0 + IS_PARTIAL
             )

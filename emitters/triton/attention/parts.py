@@ -56,8 +56,8 @@ def rows_at(rows, first, lanes):
 def turn_and_head(turns):
     """Each head has so many programs, the longest first under a causal mask.
 
-    A few heads take theirs side by side: so the launch ends with short ones, and the keys in use fit
-    in the cache.
+    A few heads take theirs side by side. So the launch ends with short ones, and the keys in use
+    fit in the cache.
     """
     heads = tl.num_programs(0) // turns
     first = tl.program_id(0) // (SIDE_BY_SIDE * turns) * SIDE_BY_SIDE
@@ -103,7 +103,12 @@ def run_of(runs, k, length, STEP: tl.constexpr, IS_PARTIAL: tl.constexpr):
 
 
 @triton.jit
-def dot(a, b, total=None):
+def dot_rows(a, b):
+    return tl.dot(a.to(b.dtype), tl.trans(b), input_precision=PRECISION)
+
+
+@triton.jit
+def dot(a, b, total):
     return tl.dot(a.to(b.dtype), b, total, input_precision=PRECISION)
 
 
