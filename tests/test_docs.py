@@ -46,3 +46,9 @@ def test_the_examples_of_custom_ops_and_effects(run_python):
 def test_the_examples_of_state_and_random_numbers(run_python):
     pytest.importorskip("cffi")
     assert run_python("".join(examples("docs/state.md"))) == "10 10 2\n[0. 2. 2. 2.]\n"
+
+
+def test_the_examples_of_attention(run_python):
+    pytest.importorskip("cffi")
+    printed = run_python("".join(examples("docs/attention.md"))).splitlines()
+    assert printed[::2] == ["(1, 4, 512, 64)", "(2, 2, 1, 64)"]

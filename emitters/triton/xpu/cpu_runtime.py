@@ -32,6 +32,7 @@ _OPERATIONS = {
     **{kind + op: op.lower() for kind in ("Bitwise", "Logical") for op in ("And", "Or", "Xor")},
 }
 _COMPARISONS = {"SMax": "sgt", "SMin": "slt", "UMax": "ugt", "UMin": "ult"}
+_FLOAT_COMPARISONS = {"FMax": "ogt", "FMin": "olt"}
 
 
 def uses_sub_groups(module: str) -> bool:
@@ -73,7 +74,7 @@ def _definition(declaration: re.Match[str]) -> str:
     if (found := re.search(r"sub_group_(shuffle(_xor|_up)?)[a-zD]h?j$", name)) is not None:
         body = f"{_SHUFFLES[found[1]]}\n{_load('%result', kind, '%from')}"
         return _exchange(kind, name, f"{kind} %x, i32 %n", body)
-    for operation in (*_OPERATIONS, *_COMPARISONS):
+    for operation in (*_OPERATIONS, *_COMPARISONS, *_FLOAT_COMPARISONS):
         if f"__spirv_GroupNonUniform{operation}ii" in name:
             # A fourth parameter cuts the sub-group into clusters of that many threads.
             size = "%size" if parameters.count(",") == 3 else str(_WIDTH)
@@ -104,6 +105,12 @@ ret {kind} %result
 def _reduction(operation: str, kind: str, size: str) -> str:
     if operation in _OPERATIONS:
         combine = f"%result = {_OPERATIONS[operation]} {kind} %so_far, %offered"
+    elif operation in _FLOAT_COMPARISONS:
+        combine = (
+            f"%wins = fcmp {_FLOAT_COMPARISONS[operation]} {kind} %so_far, %offered\n"
+            f"%is_nan = fcmp uno {kind} %offered, %offered\n%stays = or i1 %wins, %is_nan\n"
+            f"%result = select i1 %stays, {kind} %so_far, {kind} %offered"
+        )
     else:
         combine = (
             f"%stays = icmp {_COMPARISONS[operation]} {kind} %so_far, %offered\n"
