@@ -71,6 +71,7 @@ class Module:
     kernels: Sequence[KernelText] = ()
     peak_bytes: int = 0
     stages: Mapping[str, object] = field(default_factory=dict)  # each prints, for `explain`
+    recipe: Callable[[], object] | None = None  # gives the data that the emitter's `restore` takes
 
 
 class Emitter(Protocol):
@@ -79,6 +80,9 @@ class Emitter(Protocol):
     With a third, `DYNAMIC = True`, it takes symbolic sizes, `Cond`, `Loop` and `AssociativeScan`.
     Without it, sizes are specialised and loops unrolled, and what cannot be is unsupported.
     A function `warm_up`, if there is one, is called before each function is traced.
+
+    Whole programs are cached for one that has `identity(devices)`, a string that changes whenever
+    its code for a graph could, and `restore(recipe)`, which gives an `Executable`.
     """
 
     @property

@@ -15,7 +15,7 @@ from refcomp.passes.functionalize import functionalize
 from refcomp.passes.markers import remove_markers
 from refcomp.passes.simplify import Pass, clean_up_passes, run_passes, simplify
 from refcomp.runtime.compiled import Compiled
-from refcomp.runtime.pipeline import Lowered
+from refcomp.runtime.pipeline import Built
 from refcomp.schedule.schedule import preparations
 from refcomp.transforms.solvers import Budget
 
@@ -58,13 +58,13 @@ def _after(name: str, backend: str, passes: Sequence[Pass] | None) -> Stage:
     """With None for the passes, the graph is not even made functional."""
 
     class Stopped(Compiled[..., Any]):
-        def _lower(self, captured: Capture) -> Lowered:
+        def _build(self, captured: Capture) -> Built:
             graph: Graph = captured.graph
             if passes is not None:
                 graph = functionalize(graph, captured.shared)
             for each in passes or ():
                 graph = each(graph)
-            return Lowered(graph, oracle.emit(graph, self._options), {})
+            return graph.inputs, oracle.emit(graph, self._options).load()
 
     def compile(
         function: Any,

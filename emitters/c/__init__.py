@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Collection
 
 from emitters.c import headers, runtime, toolchain
 from emitters.c.host import write_host
+from emitters.c.interface import outline
 from emitters.c.kernels import KernelWriter
 from emitters.c.launches import has_no_loop
 from emitters.c.loader import load
 from emitters.c.products import with_packed_constants
 from emitters.c.spelling import Needs
 from emitters.c.target import CPU
-from refcomp.emitter import KernelText, Module, Options
+from refcomp.emitter import Executable, KernelText, Module, Options
 from refcomp.ir.graph import Graph
-from refcomp.schedule.program import blocks_of
+from refcomp.schedule.program import Program, blocks_of
 from refcomp.schedule.schedule import prepare, schedule
 
 DEVICES = ("cpu",)
@@ -38,9 +40,18 @@ def emit(graph: Graph, options: Options) -> Module:
     preamble = headers.preamble(needs.functions, needs.lanes)
     source = "\n".join([preamble, *needs.wrappers.values(), *_in_units(kernels, host)])
     stages = {"prepared": prepared, "scheduled": program}
+    loading = functools.partial(load, program, source)
     return Module(
-        functools.partial(load, program, source), source, kernels, program.peak_bytes, stages
+        loading, source, kernels, program.peak_bytes, stages, lambda: (outline(program), source)
     )
+
+
+def identity(devices: Collection[str]) -> str:
+    return toolchain.identity()
+
+
+def restore(recipe: tuple[Program, str]) -> Executable:
+    return load(*recipe)
 
 
 def _in_units(kernels: list[KernelText], host: str) -> list[str]:

@@ -3,12 +3,26 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 from emitters.c import attention, products
 from refcomp.ir.graph import sizes_in
 from refcomp.schedule.loops import Buffer, Role
-from refcomp.schedule.program import Attend, Callout, Place, Program, Repeat, Stop, all_steps
+from refcomp.schedule.program import (
+    Attend,
+    Branch,
+    Callout,
+    Place,
+    Product,
+    Program,
+    Repeat,
+    Step,
+    Steps,
+    Stop,
+    all_steps,
+    map_blocks,
+)
 from refcomp.shapes.affine import Variable, variables
 
 ENTRY = "rc_run"
@@ -68,3 +82,25 @@ def has_loops(program: Program) -> bool:
 
 def calls_back(program: Program) -> bool:
     return has_loops(program) or bool(late_outputs(program) or callouts(program))
+
+
+def outline(program: Program) -> Program:
+    """Only what the functions here and the loader look at, which is what the cache keeps."""
+    kinds: set[object] = set()
+
+    def is_new(kind: object) -> bool:
+        count = len(kinds)
+        kinds.add(kind)
+        return len(kinds) > count
+
+    def needed(steps: Steps) -> Iterator[Step]:
+        for step in steps:
+            if isinstance(step, Stop | Callout | Branch | Repeat):
+                yield map_blocks(step, needed)
+            elif isinstance(step, Product) and is_new(products.dtypes_of(step)):
+                yield replace(step, epilogue=None)
+            elif isinstance(step, Attend) and is_new(attention.name(*attention.kind_of(step))):
+                yield step
+
+    steps = tuple(needed(program.steps))
+    return replace(program, steps=steps, kernels=(), temporaries={}, registers=(), homecomings=())

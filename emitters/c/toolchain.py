@@ -13,7 +13,6 @@ import shutil
 import signal
 import subprocess
 import sys
-import tempfile
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -128,6 +127,10 @@ def _find_compiler(setting: str, search_path: str | None) -> _Compiler:
     return _Compiler(command, cache.key(*command, *stamps, _describe_cpu(), _hash_headers()))
 
 
+def identity() -> str:
+    return _compiler().identity
+
+
 def _stamp(path: str) -> str:
     status = os.stat(path)
     return f"{os.path.realpath(path)} {status.st_size} {status.st_mtime_ns}"
@@ -186,7 +189,7 @@ def build(source: str, linking: Sequence[str] = _MODULE_LINKING) -> cache.Entry:
     compiler = _compiler()
 
     def compile_source() -> bytes:
-        with tempfile.TemporaryDirectory(prefix=".build-", dir=cache.folder()) as folder:
+        with cache.workshop() as folder:
             library = Path(folder, "module.so")
             # Its temporary files go with the folder, even if it is killed.
             run = functools.partial(compiler.run, TMPDIR=folder)
@@ -243,7 +246,10 @@ def load(entry: cache.Entry, name: str, for_good: bool = False) -> Callable[[byt
     _share_libm()
     flags = os.RTLD_NOW | os.RTLD_LOCAL | (os.RTLD_NODELETE if for_good else 0)
     try:
-        library = cffi.load_library(str(entry.path), flags)
+        try:
+            library = cffi.load_library(str(entry.path), flags)
+        except OSError:  # another process may have evicted it just now
+            library = cffi.load_library(str(entry.path), flags)
     except OSError as error:
         raise RefcompError(
             f"A compiled module could not be loaded: {error}",

@@ -8,8 +8,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Collection, Sequence
-from dataclasses import replace
-from typing import Any
+from dataclasses import dataclass, replace
 
 from emitters.triton import machines, padding
 from emitters.triton.account import account_of, can_be_node
@@ -18,7 +17,7 @@ from emitters.triton.loading import Loader
 from emitters.triton.source import prelude_text
 from emitters.triton.starvation import REMEDY, starvation_test
 from emitters.triton.target import TARGET
-from emitters.triton.tuning import settled
+from emitters.triton.tuning import settled, verdict_name
 from emitters.triton.variants import Family, Grid, typical_variant
 from emitters.triton.xpu import target as xpu
 from refcomp.emitter import Executable, KernelText, Module, Options
@@ -40,22 +39,48 @@ DYNAMIC = True
 _SHORTEST_GRAPH = 2
 
 
+@dataclass(frozen=True)
+class Recipe:
+    """All that loading needs."""
+
+    program: Program
+    setting: Setting
+    devices: Sequence[str]
+    written: Sequence[Grid | Family] | None  # None: to be written again
+    starved: tuple[Graph, Options] | None = None  # what a second program would be made from
+    is_stored: bool = False
+
+    def stored(self) -> Recipe:
+        """A family is code and not data."""
+        is_data = all(isinstance(each, Grid) for each in self.written or ())
+        return replace(self, written=self.written if is_data else None, is_stored=True)
+
+
 def emit(graph: Graph, options: Options) -> Module:
-    devices = [value.type.device for value in graph.inputs]
-    module = _emit(graph, options, devices)
-    program: Any = module.stages["scheduled"]
-    if not (is_starved := starvation_test(program)):
-        return module
+    module, recipe = _emit(graph, options, [value.type.device for value in graph.inputs])
+    if starvation_test(recipe.program):
+        recipe = replace(recipe, starved=(graph, options))
+        module = replace(module, stages={**module.stages, "long rows": REMEDY})
+    return replace(module, load=functools.partial(restore, recipe), recipe=recipe.stored)
+
+
+def identity(devices: Collection[str]) -> str:
+    """Timing has a say in a program only on a CUDA GPU. Kernels have keys of their own."""
+    where = machines.name_for(devices)
+    return verdict_name() if where == "cuda" and _cuda_if_present() else where
+
+
+def restore(recipe: Recipe) -> Executable:
+    usual = _load(recipe)
+    if not (recipe.starved and (is_starved := starvation_test(recipe.program))):
+        return usual
+    graph, options, devices = *recipe.starved, recipe.devices
 
     @functools.cache
     def splitting() -> Executable:
-        return _emit(graph, options, devices, splits_every_row=True).load()
+        return _emit(graph, options, devices, splits_every_row=True)[0].load()
 
-    def load() -> Executable:
-        usual = module.load()
-        return replace(usual, run=lambda *x: (splitting() if is_starved(*x) else usual).run(*x))
-
-    return replace(module, load=load, stages={**module.stages, "long rows": REMEDY})
+    return replace(usual, run=lambda *x: (splitting() if is_starved(*x) else usual).run(*x))
 
 
 def _emit(
@@ -64,7 +89,7 @@ def _emit(
     devices: Sequence[str],
     may_pad: bool = True,
     splits_every_row: bool = False,
-) -> Module:
+) -> tuple[Module, Recipe]:
     where, timings = machines.name_for(devices), list[str]()
     cuda = _cuda_if_present() if where == "cuda" else None
     # The interpreter has no graphs, but it is to check the kernels that they would run.
@@ -76,7 +101,10 @@ def _emit(
     setting = Setting(graph.name, options.allow_tf32, where == "interpreter", hardware)
     if cuda and may_pad:
         plain = Options(options.allow_tf32, cuda_graphs=False)
-        trial = functools.partial(_emit, options=plain, devices=["cuda"] * 2, may_pad=False)
+
+        def trial(graph: Graph) -> Module:
+            return _emit(graph, plain, ["cuda"] * 2, may_pad=False)[0]
+
         pays = functools.partial(
             padding.pays, allow_tf32=options.allow_tf32, emit=trial, reports=timings
         )
@@ -102,13 +130,15 @@ def _emit(
     }
     if timings or contests:
         stages["timings"] = "\n".join(dict.fromkeys([*timings, *contests]))
-    return Module(
-        load=functools.partial(_load, program, setting, devices, written),
+    recipe = Recipe(program, setting, devices, written)
+    module = Module(
+        load=functools.partial(_load, recipe),
         source="\n\n".join([prelude_text(), *(kernel.source for kernel in kernels)]),
         kernels=kernels,
         peak_bytes=program.peak_bytes,
         stages=stages,
     )
+    return module, recipe
 
 
 def _attention(
@@ -135,9 +165,8 @@ def _cuda_if_present() -> machines.Machine | None:
         return None
 
 
-def _load(
-    program: Program, setting: Setting, devices: Sequence[str], written: Sequence[Grid | Family]
-) -> Executable:
+def _load(recipe: Recipe) -> Executable:
+    program, setting, devices = recipe.program, recipe.setting, recipe.devices
     machine, join = (
         machines.current(devices),
         Replay if machines.name_for(devices) == "cuda" else None,
@@ -151,13 +180,12 @@ def _load(
     ours = [*steps, *(step for step in invoked if isinstance(step, Attend))]
 
     def routines(inputs_aligned: bool) -> list[Routine]:
-        if inputs_aligned:
-            found = iter(loader.routines(ours, written))
-        else:
-            again = write_launches(steps, setting, unaligned)
-            again += _attention(program, setting, unaligned)
-            found = iter(loader.routines(ours, again, unaligned))
+        loose = () if inputs_aligned else unaligned
+        if not (inputs_aligned and (written := recipe.written)):
+            written = write_launches(steps, setting, loose) + _attention(program, setting, loose)
+        found = iter(loader.routines(ours, written, loose))
         return [users.get(id(step)) or next(found) for step in (*steps, *invoked)]
 
     executor = Executor(program, devices, machine, routines, join)
-    return Executable(executor.run, loader.was_cached)
+    builds_nothing = setting.interpreted or not loader.has_loaded
+    return Executable(executor.run, recipe.is_stored if builds_nothing else loader.was_cached)

@@ -30,8 +30,12 @@ class Loader:
         self._routines: dict[Grid | Family, Routine] = {}
 
     @property
+    def has_loaded(self) -> bool:
+        return bool(self._launchers)
+
+    @property
     def was_cached(self) -> bool:
-        return bool(self._launchers) and all(each.was_cached for each in self._launchers.values())
+        return all(each.was_cached for each in self._launchers.values())
 
     def routines(
         self,

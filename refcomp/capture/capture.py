@@ -47,6 +47,7 @@ class Capture:
     paddable: tuple[int, ...] = ()  # the outputs whose rows may have gaps
     changes: tuple[Source, ...] = ()  # statements on outside state, for after the run
     changes_on_errors: bool = False  # whether an error may leave others: see `replay`
+    unkeyed: str = ""  # why it cannot be cached
 
 
 def call_first(function: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -223,6 +224,7 @@ def _finish(tracer: Tracer, location: Location, returned: Any) -> Capture:
         results.paddable,
         changes,
         tracer.has_notes,
+        tracer.strategy.unkeyed,
     )
 
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from refcomp.capture.chosen import Chosen, links_of
+from refcomp.capture.deriving import partitioned, with_tangents
 from refcomp.capture.isolation import (
     Isolated,
     as_stand_in,
@@ -18,7 +19,6 @@ from refcomp.capture.isolation import (
     written_outside,
 )
 from refcomp.capture.objects import Method, Wrapper
-from refcomp.capture.op_rules import rules_traced_by
 from refcomp.capture.parts import (
     flatten,
     from_outline,
@@ -54,10 +54,7 @@ from refcomp.passes.functionalize import functionalize_block
 from refcomp.passes.simplify import simplify
 from refcomp.schedule.memory_order import memory_order
 from refcomp.shapes.affine import Affine, variables
-from refcomp.transforms.jvp import jvp as jvp_graph
-from refcomp.transforms.partition import partition
 from refcomp.transforms.solvers import Budget
-from refcomp.transforms.vjp import joint_graph
 
 if TYPE_CHECKING:
     from refcomp.capture.tracer import Tracer
@@ -120,9 +117,7 @@ def _pulled(
     recorder, graph = tracer.recorder, inner.graph
     places = {id(x): k for k, x in enumerate(inner.leaves) if is_float(x.dtype)}
     outputs = [places[id(x)] for x in flatten(tracer, result)[0] if id(x) in places]
-    with rules_traced_by(tracer):
-        joint = simplify(joint_graph(graph, range(len(inner.originals)), outputs), speculates=False)
-    parts = partition(joint, graph, _budget_for(tracer, fn))
+    parts = partitioned(tracer, graph, len(inner.originals), outputs, _budget_for(tracer, fn))
     tracer.partitions.append(parts.report)
     cloner, operands = Cloner(), inner.operands
     values = put_back(tracer, parts.forward, operands, cloner)
@@ -303,8 +298,7 @@ def jvp(tracer: Tracer, fn: Any, settings: Any, /, primals: Any, tangents: Any) 
         for (x, _), like in zip(pairs, graph.inputs)
     ]
     floats = [k for k, x in enumerate(inner.leaves) if is_float(x.dtype)]
-    with rules_traced_by(tracer):
-        extended = jvp_graph(graph, range(len(given)), floats)
+    extended = with_tangents(tracer, graph, len(given), floats)
     values = put_back(tracer, extended, [*inner.operands, *given])
     found = {
         id(inner.leaves[k]): as_stand_in(tracer, x, inner.leaves[k])

@@ -33,14 +33,17 @@ if TYPE_CHECKING:
     from refcomp.capture.tracer import Tracer
 
 _tracer: contextvars.ContextVar[Tracer] = contextvars.ContextVar("tracer")
+_asked: contextvars.ContextVar[list[str]] = contextvars.ContextVar("asked")
 
 
 @contextlib.contextmanager
-def rules_traced_by(tracer: Tracer) -> Iterator[None]:
-    token, line = _tracer.set(tracer), tracer.line
+def rules_traced_by(tracer: Tracer) -> Iterator[list[str]]:
+    """It gives the names of the ops whose gradient rules are asked for."""
+    token, line, outer = _tracer.set(tracer), tracer.line, _asked.set([])
     try:
-        yield
+        yield _asked.get()
     finally:
+        _asked.reset(outer)
         _tracer.reset(token)
     tracer.line = line
 
@@ -55,6 +58,7 @@ def pullback(callee: Python, node: Node, types: Sequence[Type]) -> Graph:
             "Use a custom op that returns its result and has a def_vjp, or rc.stop_gradient.",
             node.location,
         )
+    _asked.get().append(callee.name)
     count, end = len(node.operands), len(node.operands) + len(node.op.outputs)
     kinds = [*callee.kinds, *(Kind.ARRAY if x.shape else Kind.SCALAR for x in types[count:])]
 

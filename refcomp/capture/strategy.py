@@ -6,6 +6,7 @@ A trace that learns better starts again. Tracing has no side effects, and takes 
 from __future__ import annotations
 
 import ast
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -46,6 +47,8 @@ class Strategy:
     takes_variables: bool = True  # whether the emitter does
     budget: Budget = field(default_factory=Budget)
     freezes: bool = False
+    remembered: Callable[..., Any] | None = None  # the cache of derivatives, if it is to be used
+    unkeyed: str = ""  # why the program cannot be cached
     # What guards showed of a size: it follows from earlier sizes, or is a multiple of a number.
     derived: dict[str, Size] = field(default_factory=dict)
     multiples: dict[str, int] = field(default_factory=dict)

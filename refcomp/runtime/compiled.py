@@ -15,18 +15,21 @@ from collections.abc import Callable, MutableMapping
 from dataclasses import dataclass, field
 from typing import Any, Generic, ParamSpec, TypeVar, overload
 
-from refcomp.capture.capture import Capture, capture, definition_line
+from refcomp.capture.capture import Capture, call_first, capture, definition_line
 from refcomp.capture.objects import Transformation, Transparent
 from refcomp.capture.sources import Guard
 from refcomp.capture.strategy import History, Strategy
 from refcomp.capture.tracer import too_deep
 from refcomp.emitter import Options, find_emitter, naming
 from refcomp.errors import RefcompError
+from refcomp.events import is_logged, log, stage
 from refcomp.ir.graph import Graph
 from refcomp.ir.types import Array
+from refcomp.runtime import cache
+from refcomp.runtime.cache.programs import remembered
 from refcomp.runtime.entry import MISS, Entry, build_entry, failed_guard
 from refcomp.runtime.explain import Explanation
-from refcomp.runtime.pipeline import Lowered, functional_stages, lower
+from refcomp.runtime.pipeline import Built, build, functional_stages, lower
 from refcomp.transforms.solvers import Budget, Solver
 
 P = ParamSpec("P")
@@ -44,6 +47,7 @@ class Stats:
     recompile_reasons: list[str] = field(default_factory=list)
     cache_hits: int = 0
     cache_misses: int = 0
+    seconds_saved: float = 0.0  # by the caches, at any level
 
 
 class Compiled(Transparent, Generic[P, R]):
@@ -95,7 +99,7 @@ class Compiled(Transparent, Generic[P, R]):
             )
         return result
 
-    def _capture(self, args: Any, kwargs: Any) -> Capture:
+    def _capture(self, args: Any, kwargs: Any, is_cached: bool = False) -> Capture:
         takes_variables = self._backend == "auto" or getattr(
             find_emitter(self._backend), "DYNAMIC", False
         )
@@ -105,22 +109,32 @@ class Compiled(Transparent, Generic[P, R]):
             takes_variables,
             self._budget,
             self._options.freeze,
+            remembered if is_cached else None,
         )
-        with naming(self._backend):
+        with naming(self._backend), stage("trace"):
             return capture(self.__wrapped__, args, kwargs, strategy)
 
-    def _lower(self, captured: Capture) -> Lowered:
-        return lower(captured, self._backend, self._options)
+    def _build(self, captured: Capture) -> Built:
+        return build(captured, self._backend, self._options)
 
     def _specialise(self, args: Any, kwargs: Any) -> Entry:
-        likely = find_emitter("c" if self._backend == "auto" else self._backend)
-        getattr(likely, "warm_up", lambda: None)()
-        captured = self._capture(args, kwargs)
-        lowered = self._lower(captured)
-        executable = lowered.module.load()
-        inputs = [captured.sources[value] for value in lowered.graph.inputs]
-        entry = build_entry(captured, inputs, executable)
-        self._count(executable.was_cached, args, kwargs)
+        name, saved = _name_of(self.__wrapped__, args), cache.seconds_saved()
+        reason = self._entries and str(failed_guard(self._guards[self._entries[0]], args, kwargs))
+        if reason:
+            log("recompiles", "%s compiles again, because this no longer holds: %s", name, reason)
+        with stage(f"compile {name}", failed_guard=reason or None) as details:
+            likely = find_emitter("c" if self._backend == "auto" else self._backend)
+            getattr(likely, "warm_up", lambda: None)()
+            captured = self._capture(args, kwargs, is_cached=True)
+            if is_logged("guards"):
+                log("guards", "%s:\n    %s", name, "\n    ".join(map(str, captured.guards)))
+            inputs, executable = self._build(captured)
+            with stage("guards"):
+                entry = build_entry(captured, [captured.sources[x] for x in inputs], executable)
+            saved = cache.seconds_saved() - saved
+            details.update(cache="hit" if executable.was_cached else "miss", seconds_saved=saved)
+        self.stats.seconds_saved += saved
+        self._count(executable.was_cached, reason or None)
         self._guards[entry] = captured.guards
         self._history.seen.append(captured.seen)
         self._frozen[entry] = list(map(weakref.ref, captured.frozen.values()))
@@ -132,15 +146,12 @@ class Compiled(Transparent, Generic[P, R]):
         arrays = [reference() for reference in frozen]
         return not any(x is None or self._history.writes_to(x) for x in arrays)
 
-    def _count(self, was_cached: bool, args: Any, kwargs: Any) -> None:
+    def _count(self, was_cached: bool, reason: str | None) -> None:
         stats = self.stats
         stats.compiles += 1
         stats.cache_hits += was_cached
         stats.cache_misses += not was_cached
-        if self._entries:
-            stats.recompile_reasons.append(
-                str(failed_guard(self._guards[self._entries[0]], args, kwargs))
-            )
+        stats.recompile_reasons += [reason] if reason else []
         if stats.compiles == SPECIALISATIONS_BEFORE_WARNING:
             name, *_ = Counter(map(_subject, stats.recompile_reasons)).most_common(1)[0]
             warnings.warn(
@@ -154,7 +165,7 @@ class Compiled(Transparent, Generic[P, R]):
         """Compile for these arguments without running, and show each stage."""
         with _Compiling(self.__wrapped__):
             captured = self._capture(args, kwargs)
-            lowered = self._lower(captured)
+            lowered = lower(captured, self._backend, self._options)
         module, graphs = lowered.module, {name: str(x) for name, x in lowered.stages.items()}
         guards = [str(guard) for guard in captured.guards]
         return Explanation(
@@ -195,6 +206,10 @@ class Compiled(Transparent, Generic[P, R]):
 
     def __repr__(self) -> str:
         return f"<compiled {self.__wrapped__!r}>"
+
+
+def _name_of(function: Any, args: Any) -> str:
+    return definition_line(args[0] if function is call_first else function).function
 
 
 def _subject(guard: str) -> str:

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
+from refcomp.events import stage
 from refcomp.ir.graph import Graph
 from refcomp.ir.layout import Layout
 from refcomp.ir.verifier import verify
@@ -46,9 +47,11 @@ from refcomp.schedule.target import Target
 
 def prepare(graph: Graph, target: Target) -> Graph:
     """The last graph: core ops only, long reductions split, and every update able to be a store."""
-    for each in preparations(target).values():
-        graph = each(graph)
-    verify(graph)
+    with stage("prepare"):
+        for name, each in preparations(target).items():
+            with stage(name):
+                graph = each(graph)
+        verify(graph)
     return graph
 
 
@@ -70,6 +73,7 @@ def preparations(target: Target) -> dict[str, Pass]:
     }
 
 
+@stage("schedule")
 def schedule(prepared: Graph, target: Target) -> Program:
     shared = Shared(target)
     inputs, outputs, work = lower_program(prepared, shared)

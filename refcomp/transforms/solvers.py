@@ -123,6 +123,14 @@ class Budget:
                 'Use "greedy", "dp", "ilp", or a function of (candidates, budget_bytes).',
             )
 
+    @property
+    def key(self) -> tuple[float, str] | None:
+        """For the cache. A function must vouch for itself, by a string in its `cache_key`."""
+        if self.fraction == 1 or isinstance(self.solver, str):
+            return float(self.fraction), self.solver if self.fraction < 1 else ""  # type: ignore[return-value]
+        own = getattr(self.solver, "cache_key", None)
+        return (float(self.fraction), f"function {own}") if isinstance(own, str) else None
+
     def choose(self, candidates: Sequence[Candidate], budget_bytes: int) -> set[Candidate]:
         solve = SOLVERS[self.solver] if isinstance(self.solver, str) else self.solver
         answer = solve(list(candidates), budget_bytes)

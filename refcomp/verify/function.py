@@ -61,8 +61,8 @@ class Verified(Compiled[..., Any]):
         self._origins[entry] = self._traced, self._script(args, kwargs)
         return entry
 
-    def _capture(self, args: Any, kwargs: Any) -> Capture:
-        self._traced = super()._capture(args, kwargs)
+    def _capture(self, args: Any, kwargs: Any, is_cached: bool = False) -> Capture:
+        self._traced = super()._capture(args, kwargs, is_cached)
         if effects := effects_in(self._traced.graph.nodes):
             raise RefcompError(
                 f"verify runs the function several times, which would repeat {effects[0].name}.",

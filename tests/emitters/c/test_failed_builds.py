@@ -23,7 +23,7 @@ def double(x):
 
 def litter(folder):
     """What a failure left there, other than whole entries."""
-    return [path.name for path in folder.iterdir() if not cache._read(path)]
+    return [path.name for path in folder.iterdir() if not cache.stores.ENTRY.fullmatch(path.name)]
 
 
 @pytest.fixture
