@@ -72,6 +72,7 @@ class Module:
     peak_bytes: int = 0
     stages: Mapping[str, object] = field(default_factory=dict)  # each prints, for `explain`
     recipe: Callable[[], object] | None = None  # gives the data that the emitter's `restore` takes
+    load_timed: Callable[[Any], Executable] | None = None  # given `Clocks`, for `profile`
 
 
 class Emitter(Protocol):

@@ -6,6 +6,7 @@ import functools
 from collections.abc import Collection
 
 from emitters.c import headers, runtime, toolchain
+from emitters.c.cores import thread_count
 from emitters.c.host import write_host
 from emitters.c.interface import outline
 from emitters.c.kernels import KernelWriter
@@ -16,6 +17,7 @@ from emitters.c.spelling import Needs
 from emitters.c.target import CPU
 from refcomp.emitter import Executable, KernelText, Module, Options
 from refcomp.ir.graph import Graph
+from refcomp.runtime.clocks import Clocks
 from refcomp.schedule.program import Program, blocks_of
 from refcomp.schedule.schedule import prepare, schedule
 
@@ -31,19 +33,27 @@ _UNIT_CHARACTERS = 16_000
 def emit(graph: Graph, options: Options) -> Module:
     prepared = prepare(graph, CPU)
     program = with_packed_constants(schedule(prepared, CPU))
+    source, kernels = _written(program)
+    return Module(
+        functools.partial(load, program, source),
+        source,
+        kernels,
+        program.peak_bytes,
+        {"prepared": prepared, "scheduled": program},
+        recipe=lambda: (outline(program), source),
+        load_timed=lambda clocks: load(program, _written(program, clocks)[0], clocks),
+    )
+
+
+def _written(program: Program, clocks: Clocks | None = None) -> tuple[str, list[KernelText]]:
     needs = Needs()
     inlines = any(map(blocks_of, program.steps))
     called = [kernel for kernel in program.kernels if not (inlines and has_no_loop(kernel))]
     written = {k: KernelWriter(k, needs, toolchain.vector_bytes()).write() for k in called}
-    host = write_host(program, written, needs)
+    host = write_host(program, written, needs, clocks.steps if clocks else None)
     kernels = [KernelText(kernel.name, each.source) for kernel, each in written.items()]
     preamble = headers.preamble(needs.functions, needs.lanes)
-    source = "\n".join([preamble, *needs.wrappers.values(), *_in_units(kernels, host)])
-    stages = {"prepared": prepared, "scheduled": program}
-    loading = functools.partial(load, program, source)
-    return Module(
-        loading, source, kernels, program.peak_bytes, stages, lambda: (outline(program), source)
-    )
+    return "\n".join([preamble, *needs.wrappers.values(), *_in_units(kernels, host)]), kernels
 
 
 def identity(devices: Collection[str]) -> str:
@@ -68,3 +78,8 @@ def _in_units(kernels: list[KernelText], host: str) -> list[str]:
         parts.append(text)
         length += len(text)
     return [*parts, toolchain.NEW_UNIT, *declarations, host]
+
+
+def describe() -> dict[str, str]:
+    """For `python -m refcomp doctor`."""
+    return {**toolchain.describe(), "threads": str(thread_count())}

@@ -5,7 +5,7 @@ This file has the function's frame: its arguments, its memory, and its one way o
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from emitters.c import interface
 from emitters.c.kernels import WrittenKernel
@@ -23,9 +23,16 @@ _STACK_BYTES = 16 * 1024
 _OPTIMISED_STEPS = 200
 
 
-def write_host(program: Program, kernels: Mapping[Kernel, WrittenKernel], needs: Needs) -> str:
+def write_host(
+    program: Program,
+    kernels: Mapping[Kernel, WrittenKernel],
+    needs: Needs,
+    timed: Sequence[object] | None,
+) -> str:
     """A kernel that is not among `kernels` has no loop, and is written where it is launched."""
-    return _HostWriter(program, kernels, needs).write()
+    writer = _HostWriter(program, kernels, needs)
+    writer.clocks = None if timed is None else {id(step): k for k, step in enumerate(timed)}
+    return writer.write()
 
 
 class _HostWriter(StepWriter):
@@ -69,6 +76,8 @@ class _HostWriter(StepWriter):
             code.line("const rc_runtime *runtime;")
             for declaration in interface.libraries(program):
                 code.line(f"{declaration};")
+            if self.clocks is not None:
+                code.line("i64 (*rc_clocks)[2];")
             if interface.calls_back(program):
                 code.line("rc_callback callback;")
                 code.line("void *caller;")

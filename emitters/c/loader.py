@@ -15,6 +15,7 @@ from refcomp.emitter import Executable
 from refcomp.ir.layout import Layout
 from refcomp.ir.types import INT64, Array, is_half
 from refcomp.runtime.callouts import FIRST_ADDRESS, Server
+from refcomp.runtime.clocks import Clocks
 from refcomp.runtime.constants import shared_copy
 from refcomp.runtime.direct_callouts import direct_server
 from refcomp.schedule.loops import Buffer, Role
@@ -51,7 +52,7 @@ _POOLED_BYTES = 64 << 10
 _ALIGNMENT = 64
 
 
-def load(program: Program, source: str) -> Executable:
+def load(program: Program, source: str, clocks: Clocks | None = None) -> Executable:
     jobs: list[Callable[[], Any]] = [functools.partial(toolchain.build, source), runtime.address]
     jobs += interface.libraries(program).values()
     library, *addresses = at_once(jobs)
@@ -63,6 +64,7 @@ def load(program: Program, source: str) -> Executable:
     callouts = interface.callouts(program)
     asks = bool(late or callouts)
     fields = [("P", str(address)) for address in (toolchain.address(entry), *addresses)]
+    fields += [("P", str(clocks.readings.ctypes.data))] if clocks else []
     if interface.calls_back(program):
         fields += [("P", str(callback.address())), ("P", "number" if asks else "0")]
     fields += [_field(buffer, names[buffer]) for buffer in values]
@@ -77,6 +79,7 @@ def load(program: Program, source: str) -> Executable:
     caller: Any = type("Caller", (callback.Caller,), {"__slots__": (), **services})
     namespace.update(
         entry=entry,  # which keeps the library loaded
+        clocks=clocks,
         call=runtime.caller(),
         pack=struct.Struct("".join(code for code, _ in fields)).pack,
         failure=functools.partial(_failure, program.without_constants()),

@@ -36,10 +36,14 @@ def array_data(array: str) -> str:
 
 class StepWriter(LaunchWriter):
     _stops_written = _callouts_written = 0
+    clocks: dict[int, int] | None = None  # for `profile`: the number of each step's, by its id
 
     def steps(self, steps: Steps, in_loop: bool = False) -> None:
         for step in steps:
             self.code.mention(step.location)
+            clock = self.clocks.get(id(step)) if self.clocks and self._is_call(step) else None
+            if clock is not None:
+                self.code.line(f"RC_START_CLOCK({clock});")
             match step:
                 case Launch():
                     self.launch(step)
@@ -62,6 +66,8 @@ class StepWriter(LaunchWriter):
                     self._branch(step, in_loop)
                 case Repeat():
                     self._repeat(step, in_loop)
+            if clock is not None:
+                self.code.line(f"RC_STOP_CLOCK({clock});")
             if in_loop and self._is_call(step):
                 self.code.line(f"fuel -= {self.size(self.work(step))};")
 

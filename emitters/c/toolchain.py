@@ -131,6 +131,17 @@ def identity() -> str:
     return _compiler().identity
 
 
+def describe() -> dict[str, str]:
+    compiler, model = _compiler(), None
+    with contextlib.suppress(OSError), open("/proc/cpuinfo") as file:
+        model = re.search(r"^model name\s*: (.*)", file.read(), re.MULTILINE)
+    version = compiler.run(["--version"], "").partition("\n")[0]
+    return {
+        "compiler": f"{compiler.command[0]}, {version}",
+        "CPU": f"{model[1] if model else platform.machine()}, {8 * vector_bytes()}-bit vectors",
+    }
+
+
 def _stamp(path: str) -> str:
     status = os.stat(path)
     return f"{os.path.realpath(path)} {status.st_size} {status.st_mtime_ns}"

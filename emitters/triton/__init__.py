@@ -23,9 +23,15 @@ from emitters.triton.xpu import target as xpu
 from refcomp.emitter import Executable, KernelText, Module, Options
 from refcomp.errors import RefcompError
 from refcomp.ir.graph import Graph
+from refcomp.runtime.clocks import Clocks, on_the_host
+from refcomp.runtime.cuda import cublas
+from refcomp.runtime.cuda.driver import gpu
 from refcomp.runtime.cuda.graphs import Replay
+from refcomp.runtime.cuda.timing import seconds_once
+from refcomp.runtime.devices import synchronize
 from refcomp.runtime.executor import Executor, Routine, callers_memory, routine_steps
 from refcomp.runtime.routines import invocations
+from refcomp.runtime.xpu.queue import xpu as xpu_device
 from refcomp.schedule.loops import Buffer
 from refcomp.schedule.program import Attend, Program, UserLaunch
 from refcomp.schedule.schedule import prepare, schedule
@@ -137,6 +143,7 @@ def _emit(
         kernels=kernels,
         peak_bytes=program.peak_bytes,
         stages=stages,
+        load_timed=functools.partial(_load, recipe),
     )
     return module, recipe
 
@@ -165,12 +172,10 @@ def _cuda_if_present() -> machines.Machine | None:
         return None
 
 
-def _load(recipe: Recipe) -> Executable:
+def _load(recipe: Recipe, clocks: Clocks | None = None) -> Executable:
     program, setting, devices = recipe.program, recipe.setting, recipe.devices
-    machine, join = (
-        machines.current(devices),
-        Replay if machines.name_for(devices) == "cuda" else None,
-    )
+    machine, is_cuda = machines.current(devices), machines.name_for(devices) == "cuda"
+    measure = seconds_once if is_cuda else functools.partial(on_the_host, wait=synchronize)
     loader, steps = Loader(machine, setting), routine_steps(program)
     unaligned, invoked, users = callers_memory(program), invocations(program), dict[int, Routine]()
     if launches := [step for step in invoked if isinstance(step, UserLaunch)]:
@@ -184,8 +189,23 @@ def _load(recipe: Recipe) -> Executable:
         if not (inputs_aligned and (written := recipe.written)):
             written = write_launches(steps, setting, loose) + _attention(program, setting, loose)
         found = iter(loader.routines(ours, written, loose))
-        return [users.get(id(step)) or next(found) for step in (*steps, *invoked)]
+        every = [users.get(id(step)) or next(found) for step in (*steps, *invoked)]
+        return clocks.around(every, measure) if clocks else every
 
+    join = Replay if is_cuda and not clocks else None
     executor = Executor(program, devices, machine, routines, join)
     builds_nothing = setting.interpreted or not loader.has_loaded
     return Executable(executor.run, recipe.is_stored if builds_nothing else loader.was_cached)
+
+
+def describe() -> dict[str, str]:
+    """For `python -m refcomp doctor`."""
+    from importlib import metadata
+
+    machines.current()
+    where = machines.name_for(())
+    found = {"Triton": metadata.version("triton-xpu" if where == "xpu" else "triton")}
+    if where == "cuda":
+        found["cuBLAS"] = "in use" if cublas.is_wanted() and cublas.library() else "not in use"
+        return {"GPU": f"{gpu().name}, sm_{gpu().capability}", **found}
+    return {"GPU": str(xpu_device()) if where == "xpu" else "Triton's interpreter", **found}

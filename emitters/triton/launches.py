@@ -48,6 +48,8 @@ class TunedProduct(Product):
 class LibraryProduct(Product):
     """For cuBLAS. It has a Triton kernel only for the calls that cuBLAS cannot take."""
 
+    runner = "cuBLAS"
+
 
 def write_launches(
     steps: Sequence[RoutineStep], setting: Setting, unaligned: Collection[Buffer] = ()

@@ -48,6 +48,7 @@ class Capture:
     changes: tuple[Source, ...] = ()  # statements on outside state, for after the run
     changes_on_errors: bool = False  # whether an error may leave others: see `replay`
     unkeyed: str = ""  # why it cannot be cached
+    converting: frozenset[Location] = frozenset()  # the lines that ask for float64
 
 
 def call_first(function: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -225,6 +226,7 @@ def _finish(tracer: Tracer, location: Location, returned: Any) -> Capture:
         changes,
         tracer.has_notes,
         tracer.strategy.unkeyed,
+        frozenset(tracer.recorder.converting),
     )
 
 

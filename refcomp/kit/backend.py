@@ -16,6 +16,7 @@ from refcomp.ir.types import BOOL, FLOAT32, INT32, INT64, DType, is_half, is_sup
 from refcomp.kit.code import OPERATORS, Function
 from refcomp.kit.flatten import Flattened
 from refcomp.passes.decompose import CORE
+from refcomp.runtime.clocks import Clocks
 from refcomp.runtime.executor import Executor, HostMemory, Machine, Routine, operands, routine_steps
 from refcomp.schedule.loops import Kernel
 from refcomp.schedule.program import Launch, Product, Program
@@ -99,10 +100,14 @@ class Backend:
         source = "\n\n".join([self._preamble, *(text.source for text in texts)])
         load = functools.partial(self._executable, program, flat, source)
         stages = {"prepared": prepared, "scheduled": program}
-        return Module(load, source, texts, program.peak_bytes, stages)
+        return Module(load, source, texts, program.peak_bytes, stages, load_timed=load)
 
     def _executable(
-        self, program: Program, flat: dict[Kernel, Flattened], source: str
+        self,
+        program: Program,
+        flat: dict[Kernel, Flattened],
+        source: str,
+        clocks: Clocks | None = None,
     ) -> Executable:
         loaded = self._load(source, [each.function for each in flat.values()]) if flat else []
         if not isinstance(loaded, Sequence) or [*map(callable, loaded)] != [True] * len(flat):
@@ -115,6 +120,7 @@ class Backend:
             else _product(step, self._matmul[step.c.buffer.dtype])
             for step in routine_steps(program)
         ]
+        routines = clocks.around(routines) if clocks else routines
         devices = ["cpu"] * len(program.inputs)
         return Executable(Executor(program, devices, self._machine, lambda _: routines).run)
 

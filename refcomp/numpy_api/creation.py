@@ -206,6 +206,8 @@ def _convert(a: Traced, dtype: Any, copy: bool | None, order: str) -> Traced:
         require_sure(a)
     if copy is False:
         raise ValueError("Unable to avoid copy while creating an array as requested.")
+    if like.dtype == np.float64 != a.dtype:
+        a.recorder.converting.add(a.recorder.location)
     return new(a.converted(like.dtype), like)
 
 

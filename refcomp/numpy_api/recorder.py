@@ -81,6 +81,7 @@ class Recorder(Builder):
         self.storages: dict[Value, Any] = {}  # the tracer's record of each array's memory
         self.writes = 0
         self.written: set[Value] = set()
+        self.converting: set[Location] = set()  # the lines that ask for float64
         self.stale: set[Value] = set()  # copies of memory that has since been written
         self.chosen_from: set[Value] = set()  # memory of which there are such copies
         self.consulted: set[Value] = set()  # known values that tracing has looked into

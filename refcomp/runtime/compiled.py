@@ -13,7 +13,7 @@ import weakref
 from collections import Counter
 from collections.abc import Callable, MutableMapping
 from dataclasses import dataclass, field
-from typing import Any, Generic, ParamSpec, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar, overload
 
 from refcomp.capture.capture import Capture, call_first, capture, definition_line
 from refcomp.capture.objects import Transformation, Transparent
@@ -27,10 +27,13 @@ from refcomp.ir.graph import Graph
 from refcomp.ir.types import Array
 from refcomp.runtime import cache
 from refcomp.runtime.cache.programs import remembered
-from refcomp.runtime.entry import MISS, Entry, build_entry, failed_guard
+from refcomp.runtime.entry import MISS, Entry, build_entry, failed_guard, read
 from refcomp.runtime.explain import Explanation
-from refcomp.runtime.pipeline import Built, build, functional_stages, lower
+from refcomp.runtime.pipeline import Built, Lowered, build, functional_stages, lower
 from refcomp.transforms.solvers import Budget, Solver
+
+if TYPE_CHECKING:
+    from refcomp.runtime.profile import Profile
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -163,20 +166,25 @@ class Compiled(Transparent, Generic[P, R]):
 
     def explain(self, /, *args: Any, **kwargs: Any) -> Explanation:
         """Compile for these arguments without running, and show each stage."""
-        with _Compiling(self.__wrapped__):
+        return Explanation.of(*self._lowered(args, kwargs))
+
+    def profile(self, /, *args: Any, **kwargs: Any) -> Profile:
+        """Time each kernel of such a call. Arrays and outside state are left as they were."""
+        from refcomp.runtime.profile import profile
+
+        captured, lowered = self._lowered(args, kwargs)
+        inputs = read([captured.sources[x] for x in lowered.graph.inputs], args, kwargs)
+        try:
+            return profile(lowered, inputs, compile)
+        except RefcompError as error:
+            error.location = error.location or captured.graph.location
+            raise
+
+    def _lowered(self, args: Any, kwargs: Any) -> tuple[Capture, Lowered]:
+        """Every stage is run, whatever the cache holds."""
+        with _Compiling(self.__wrapped__), stage(f"explain {_name_of(self.__wrapped__, args)}"):
             captured = self._capture(args, kwargs)
-            lowered = lower(captured, self._backend, self._options)
-        module, graphs = lowered.module, {name: str(x) for name, x in lowered.stages.items()}
-        guards = [str(guard) for guard in captured.guards]
-        return Explanation(
-            captured.graph.name,
-            graphs,
-            guards,
-            module.kernels,
-            module.source,
-            module.peak_bytes,
-            captured.notes,
-        )
+            return captured, lower(captured, self._backend, self._options)
 
     def like(self, function: Callable[..., Any], is_dynamic: bool = False) -> Compiled[..., Any]:
         """Another function with the same options, whose compilations count as this one's."""
@@ -242,6 +250,9 @@ class BoundCompiled(Transparent):
 
     def explain(self, /, *args: Any, **kwargs: Any) -> Explanation:
         return self.__func__.explain(self.__self__, *args, **kwargs)
+
+    def profile(self, /, *args: Any, **kwargs: Any) -> Profile:
+        return self.__func__.profile(self.__self__, *args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.__func__, name)

@@ -56,6 +56,13 @@ def _replay_after_error(before_run: Script, device: str | None, variables: dict[
     exec("\n".join(script.lines), script.namespace | variables)
 
 
+def read(sources: Sequence[Source], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Their values in this call."""
+    script = Script()
+    names = ", ".join(map(script.name, sources))
+    return _function(script, [*script.lines, f"return [{names}]"])(args, kwargs)
+
+
 def failed_guard(
     guards: Sequence[Guard], args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Guard | None:

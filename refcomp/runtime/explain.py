@@ -8,20 +8,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from refcomp.capture.capture import Capture
 from refcomp.emitter import KernelText
-
-_SECTION = "<details open><summary>{}</summary><pre>{}</pre></details>"
-_PAGE = """<!doctype html>
-<meta charset="utf-8">
-<title>{title}</title>
-<style>
-  body {{ font: 15px system-ui, sans-serif; margin: 2em; }}
-  summary {{ cursor: pointer; font-weight: 600; margin-top: 1em; }}
-  pre {{ background: #f6f8fa; overflow-x: auto; padding: 1em; }}
-</style>
-<h1>{title}</h1>
-{sections}
-"""
+from refcomp.errors import Location
+from refcomp.ir.graph import Graph, all_nodes
+from refcomp.runtime.pipeline import Lowered
+from refcomp.schedule.program import Program
 
 
 @dataclass(frozen=True, repr=False)
@@ -33,23 +25,57 @@ class Explanation:
     source: str
     peak_bytes: int  # the most temporary memory in use at once
     notes: Sequence[str] = ()  # why sizes were specialised or loops unrolled, if they had to be
+    accidental_float64: Sequence[str] = ()
+    unfused: Sequence[str] = ()  # why each temporary is stored
+    library_calls: Sequence[str] = ()
+    lines: Sequence[Location] = ()  # the user's, that have a part in it
+    program: Program | None = None  # if the back end uses the schedule
 
-    def _title(self) -> str:
+    @staticmethod
+    def of(captured: Capture, lowered: Lowered) -> Explanation:
+        from refcomp.runtime import findings
+
+        module, found = lowered.module, lowered.stages.get("scheduled")
+        program = found if isinstance(found, Program) else None
+        graphs = [x for x in lowered.stages.values() if isinstance(x, Graph)]
+        places = [captured.graph.location, *(guard.location for guard in captured.guards)]
+        places += [node.location for graph in graphs for node in all_nodes(graph.nodes)]
+        return Explanation(
+            captured.graph.name,
+            {name: str(x) for name, x in lowered.stages.items()},
+            [str(guard) for guard in captured.guards],
+            module.kernels,
+            module.source,
+            module.peak_bytes,
+            captured.notes,
+            findings.accidental_float64(captured),
+            findings.unfused(program) if program else (),
+            findings.library_calls(program) if program else (),
+            list(dict.fromkeys(places)),
+            program,
+        )
+
+    @property
+    def title(self) -> str:
         kernels = f"{len(self.kernels)} kernel{'s' * (len(self.kernels) != 1)}"
         return f"{self.name}: {kernels}, {self.peak_bytes:,} bytes of temporary memory"
 
-    def _sections(self) -> dict[str, str]:
-        notes = {"notes": "\n".join(self.notes)} if self.notes else {}
-        return {**notes, "guards": "\n".join(self.guards), **self.graphs, "source": self.source}
-
     def __repr__(self) -> str:
-        parts = [f"== {name} ==\n{text}" for name, text in self._sections().items()]
-        return "\n\n".join([self._title(), *parts])
+        remarks = {"notes": self.notes, "accidental float64": self.accidental_float64}
+        sections = {name: "\n".join(lines) for name, lines in remarks.items() if lines}
+        sections |= {"guards": "\n".join(self.guards), **self.graphs, "source": self.source}
+        return "\n\n".join([self.title, *(f"== {k} ==\n{text}" for k, text in sections.items())])
+
+    def _page(self) -> str:
+        from refcomp.runtime.page import page_for
+
+        return page_for(self)
 
     def save_html(self, path: str | os.PathLike[str]) -> None:
-        sections = "\n".join(
-            _SECTION.format(html.escape(name), html.escape(text))
-            for name, text in self._sections().items()
-        )
-        page = _PAGE.format(title=html.escape(self._title()), sections=sections)
-        Path(path).write_text(page, encoding="utf-8")
+        """One page, which needs nothing from outside."""
+        Path(path).write_text(self._page(), encoding="utf-8", errors="replace")
+
+    def _repr_html_(self) -> str:
+        """For notebooks. In a frame, its styles and its script keep to themselves."""
+        frame = '<iframe sandbox="allow-scripts" style="width: 100%; height: 640px; border: 0"'
+        return f'{frame} srcdoc="{html.escape(self._page())}"></iframe>'

@@ -6,7 +6,7 @@ import functools
 import operator
 import types
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from refcomp.capture.capture import call_first
 from refcomp.capture.intrinsics import INTRINSICS
@@ -17,6 +17,9 @@ from refcomp.emitter import Options
 from refcomp.errors import RefcompError
 from refcomp.runtime.compiled import BoundCompiled, Compiled, Stats
 from refcomp.runtime.explain import Explanation
+
+if TYPE_CHECKING:
+    from refcomp.runtime.profile import Profile
 
 Function = Callable[..., Any]
 
@@ -65,6 +68,10 @@ class Transformed(Transformation):
     def explain(self, /, *args: Any, **kwargs: Any) -> Explanation:
         explanation: Explanation = self._compiled.explain(self, *args, **kwargs)
         return explanation
+
+    def profile(self, /, *args: Any, **kwargs: Any) -> Profile:
+        profile: Profile = self._compiled.profile(self, *args, **kwargs)
+        return profile
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)

@@ -26,7 +26,7 @@ def plan_memory(steps: Sequence[Step], overlaps: bool = False) -> tuple[dict[Buf
     With `overlaps`, memory is left unused for a few steps if that costs little. A step that took
     it over at once could not run beside the one before.
     """
-    spans = _lifetimes(steps)
+    spans = lifetimes(steps)
     offsets, total = _placed(spans)
     for rest in _RESTS if overlaps and isinstance(total, int) else ():
         roomy, larger = _placed({x: (first, last + rest) for x, (first, last) in spans.items()})
@@ -102,7 +102,7 @@ def room_for(buffer: Buffer) -> Size:
     return (size + ALIGNMENT - 1) // ALIGNMENT * ALIGNMENT
 
 
-def _lifetimes(steps: Sequence[Step]) -> dict[Buffer, tuple[int, int]]:
+def lifetimes(steps: Sequence[Step]) -> dict[Buffer, tuple[int, int]]:
     """For each temporary in the block, the first and the last step at which it needs its memory."""
     flat = list(all_steps(steps))
     spans: dict[Buffer, tuple[int, int]] = {}

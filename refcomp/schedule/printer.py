@@ -92,10 +92,13 @@ class _Names(dict[Any, str]):
         return text + " wide" * (self.anonymous and bounds(buffer.size)[1] >= 2**31)
 
 
-def print_kernel(kernel: Kernel, anonymous: bool = False) -> str:
+def print_kernel(kernel: Kernel, anonymous: bool = False, cites: bool = False) -> str:
     """Without the user's names, two kernels have the same text exactly if they do the same."""
     names = _Names(anonymous)
     index, value = names.index, names.value
+
+    def cited(item: Expr | Store) -> str:
+        return f"  # {item.location}" if cites and item.location else ""
 
     def lines(body: Iterable[Statement], indent: str) -> Iterator[str]:
         for item in body:
@@ -105,14 +108,15 @@ def print_kernel(kernel: Kernel, anonymous: bool = False) -> str:
                 yield from lines(item.body, indent + "    ")
                 for fold in item.folds:
                     how = "arg" * isinstance(fold, ArgFold) + fold.combine.__name__
-                    yield f"{indent}    {names[fold]} {how}= {names[fold.operand]}"
+                    yield f"{indent}    {names[fold]} {how}= {names[fold.operand]}{cited(fold)}"
             elif isinstance(item, Store):
                 how = item.combine.__name__ if item.combine else ""
                 where = f" if {names[item.mask]}" if item.mask else ""
                 place = f"{names[item.buffer]}[{index(item.index)}]"
-                yield f"{indent}{place} {how}= {names[item.value]}{where}"
+                yield f"{indent}{place} {how}= {names[item.value]}{where}{cited(item)}"
             else:
-                yield f"{indent}{names[item]}: {short_name(item.dtype)} = {value(item)}"
+                declared = f"{names[item]}: {short_name(item.dtype)}"
+                yield f"{indent}{declared} = {value(item)}{cited(item)}"
 
     parameters = ", ".join(map(names.parameter, kernel.parameters))
     grid = ", ".join(f"{axis} < {axis.extent}" for axis in kernel.grid)
@@ -120,7 +124,7 @@ def print_kernel(kernel: Kernel, anonymous: bool = False) -> str:
     return "\n".join([heading, *lines(kernel.body, "    ")])
 
 
-def print_program(program: Program) -> str:
+def print_program(program: Program, cites: bool = False) -> str:
     names = _Names()
     inputs, outputs = (
         ", ".join(names[p.buffer] for p in side) for side in (program.inputs, program.outputs)
@@ -134,7 +138,8 @@ def print_program(program: Program) -> str:
         lines.append(f"    {names[buffer]}: {size} {place}  # stored because {buffer.reason}")
     lines += _step_lines(program.steps, names, "    ")
     lines += [f"    finally bring {names[each.buffer]} home" for each in program.homecomings]
-    return "\n\n".join([*map(print_kernel, program.kernels), "\n".join(lines)])
+    kernels = (print_kernel(kernel, cites=cites) for kernel in program.kernels)
+    return "\n\n".join([*kernels, "\n".join(lines)])
 
 
 def _step_lines(steps: Iterable[Step], names: _Names, indent: str) -> Iterator[str]:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any, TypeAlias
+from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
 
@@ -64,6 +64,8 @@ class Product:
     location: Location
     epilogue: Any = None  # a `Launch`, once the schedule is done
     is_read_later: bool = True  # whether anything but the epilogue needs the product itself
+
+    runner: ClassVar[str] = "the back end's product"  # for reports
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,10 @@ enum { RC_OUT_OF_MEMORY = -1, RC_PYTHON_RAISED = -2 };
 
 #define RC_FAIL(reason) do { status = (reason); goto done; } while (0)
 
+/* Each clock counts calls and nanoseconds. */
+#define RC_START_CLOCK(k) (given->rc_clocks[k][0]++, given->rc_clocks[k][1] -= runtime->now())
+#define RC_STOP_CLOCK(k) (given->rc_clocks[k][1] += runtime->now())
+
 #define RC_SWAP(a, b) do { __auto_type rc_held = a; a = b; b = rc_held; } while (0)
 
 /* Declares a temporary. For AddressSanitizer it has memory of its own, so that an overrun shows. */

@@ -20,6 +20,7 @@ typedef struct rc_runtime {
 
     /* Whether a signal handler raised. `deadline` says when to ask Python next, and starts at 0. */
     int (*is_interrupted)(rc_callback callback, i64 *deadline);
+    i64 (*now)(void); /* in nanoseconds */
 
     i64 threads; /* that `parallel` uses, the caller included */
 } rc_runtime;

@@ -1,7 +1,7 @@
 /* What runtime.py calls. */
 #include "runtime.h"
 
-static rc_runtime runtime = {parallel, allocate, release, is_interrupted};
+static rc_runtime runtime = {parallel, allocate, release, is_interrupted, nanoseconds};
 
 typedef struct {
     i64 threads, header_bytes;

@@ -10,6 +10,7 @@ from refcomp.runtime.cuda.kernels import built_in
 
 # Each sample is of about this many seconds. Events resolve half a microsecond.
 _SAMPLE, _MOST_RUNS, _ROUNDS = 1e-3, 20, 3
+_LAUNCH = 100e-6  # seconds, which the host needs at most to queue one
 
 
 def seconds_of(runs: Sequence[Callable[[], object]]) -> list[float]:
@@ -26,6 +27,11 @@ def seconds_of(runs: Sequence[Callable[[], object]]) -> list[float]:
         plans.append((run, count, on_host))
     rounds = [[_sample(*plan) for plan in plans] for _ in range(_ROUNDS)]
     return [min(samples) for samples in zip(*rounds)]
+
+
+def seconds_once(run: Callable[[], object]) -> float:
+    """For a single launch, which must not be repeated."""
+    return _sample(run, 1, _LAUNCH)
 
 
 def _sample(run: Callable[[], object], count: int, on_host: float) -> float:
