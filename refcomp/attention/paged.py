@@ -12,6 +12,7 @@ from refcomp.attention.flex import create_block_mask, paged_attention
 from refcomp.capture.intrinsics import INTRINSICS
 from refcomp.capture.parts import lifted
 from refcomp.errors import RefcompError
+from refcomp.numpy_api.traced import Traced, size_of
 from refcomp.runtime.devices import to_device
 from refcomp.runtime.transforms import implicitly_compiled
 
@@ -125,14 +126,52 @@ def _clear(pool: Any, pages: Any) -> None:
     pool[pages] = 0
 
 
-def _checked(cache: PagedKVCache, x: Any, starts: Any, rows: Any) -> tuple[Any, Any, Any]:
-    """With the pages of each batch entry."""
-    starts = np.broadcast_to(np.asarray(starts), x.shape[:1])
-    rows = np.arange(x.shape[0]) if rows is None else np.asarray(rows)
-    is_known = (rows >= 0) & (rows < len(cache.room))
-    room = np.take(cache.room, rows, mode="clip")  # so that one check serves for all the indices
-    _require_room((is_known & (starts >= 0) & (starts <= room - x.shape[2])).all())
-    return starts, rows, np.take(cache.table, rows, axis=0, mode="clip")
+def _as_traced(function: Function) -> Function:
+    return lambda tracer, *args, **kwargs: tracer.call(lifted(tracer, function), args, kwargs)
+
+
+def _shared_by_layers(function: Function) -> Function:
+    """For one of integers alone. Tracing it in each layer would double the time of a warm start."""
+
+    def intrinsic(tracer: Any, *args: Any) -> Any:
+        recorder = tracer.recorder
+        if not all(x is None or isinstance(x, int | Traced) for x in args):
+            return _as_traced(function)(tracer, *args)
+        parts = (size_of(x) if tracer.type_of(x) is int else (id(x),) for x in args)
+        key, memo = (function, recorder.integer_writes, *parts), recorder.regions[-1].memo
+        if key not in memo:
+            memo[key] = _as_traced(function)(tracer, *args), args  # kept, so no id is reused
+        return memo[key][0]
+
+    INTRINSICS[handle := lambda *args: function(*args)] = intrinsic
+    return handle
+
+
+@_shared_by_layers
+def _checked(table: Any, room: Any, batch: int, count: int, starts: Any, rows: Any) -> Any:
+    """The starts and the rows, and the pages of each batch entry."""
+    starts = np.broadcast_to(np.asarray(starts), (batch,))
+    rows = np.arange(batch) if rows is None else np.asarray(rows)
+    is_known = (rows >= 0) & (rows < len(room))
+    room = np.take(room, rows, mode="clip")  # so that one check serves for all the indices
+    _require_room((is_known & (starts >= 0) & (starts <= room - count)).all())
+    return starts, rows, np.take(table, rows, axis=0, mode="clip")
+
+
+@_shared_by_layers
+def _slots(table: Any, starts: Any, count: int, page_size: int) -> tuple[Any, Any]:
+    """The page of each position, and its place in that."""
+    at = starts[:, None] + np.arange(count)
+    places = np.arange(len(table))[:, None] * table.shape[1] + at // page_size
+    return np.take(table, places, mode="clip"), at % page_size
+
+
+@_shared_by_layers
+def _causal(starts: Any, heads: int, count: int, keys: int, page_size: int) -> Any:
+    def keep(b: Any, h: Any, i: Any, kv: Any) -> Any:
+        return kv <= starts[b] + i
+
+    return create_block_mask(keep, len(starts), heads, count, keys, page_size)
 
 
 def _require_fit(pool: Any, k: Any, v: Any) -> None:
@@ -158,10 +197,8 @@ def _write(
     cache: PagedKVCache, k: Any, v: Any, starts: Any, rows: Any = None, layer: int = 0
 ) -> None:
     _require_fit(cache.keys[layer], k, v)
-    starts, _, table = _checked(cache, k, starts, rows)
-    at = starts[:, None] + np.arange(k.shape[2])
-    places = np.arange(len(table))[:, None] * table.shape[1] + at // cache.page_size
-    pages, within = np.take(table, places, mode="clip"), at % cache.page_size
+    starts, _, table = _checked(cache.table, cache.room, len(k), k.shape[2], starts, rows)
+    pages, within = _slots(table, starts, k.shape[2], cache.page_size)
     cache.keys[layer][pages, :, within] = k.transpose(0, 2, 1, 3)
     cache.values[layer][pages, :, within] = v.transpose(0, 2, 1, 3)
 
@@ -177,25 +214,21 @@ def _attend(
     scale: float | None = None,
     return_lse: bool = False,
 ) -> Any:
-    starts, rows, pages = _checked(cache, q, starts, rows)
-    batch, heads, count = q.shape[:3]
+    (batch, heads, count), size = q.shape[:3], cache.page_size
+    starts, rows, pages = _checked(cache.table, cache.room, batch, count, starts, rows)
 
     def keep(b: Any, h: Any, i: Any, kv: Any) -> Any:
-        if mask_mod is None:
-            return kv <= starts[b] + i
         return kv < starts[b] + count and mask_mod(rows[b], h, starts[b] + i, kv)
 
     def modified(score: Any, b: Any, h: Any, i: Any, kv: Any) -> Any:
         return score_mod(score, rows[b], h, starts[b] + i, kv)
 
-    size = cache.page_size
-    mask = create_block_mask(keep, batch, heads, count, pages.shape[1] * size, size)
+    if mask_mod is None:
+        mask = _causal(starts, heads, count, pages.shape[1] * size, size)
+    else:
+        mask = create_block_mask(keep, batch, heads, count, pages.shape[1] * size, size)
     pools, mod = (cache.keys[layer], cache.values[layer]), None if score_mod is None else modified
     return paged_attention(q, *pools, mod, mask, scale, True, return_lse, pages=pages)
-
-
-def _as_traced(function: Function) -> Function:
-    return lambda tracer, *args, **kwargs: tracer.call(lifted(tracer, function), args, kwargs)
 
 
 def _refused(tracer: Any, *args: Any, **kwargs: Any) -> None:

@@ -6,7 +6,7 @@ import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Self, TypeVar
+from typing import Any, ClassVar, Self, TypeVar
 
 from refcomp.errors import Location
 from refcomp.ir.layout import Layout
@@ -19,6 +19,8 @@ T = TypeVar("T")
 
 class Op:
     """A primitive with its static parameters. Equal ops on equal operands give equal results."""
+
+    may_hold_sizes: ClassVar[bool] = True  # among its parameters
 
     @property
     def has_effect(self) -> bool:
@@ -83,7 +85,9 @@ class Node:
     @property
     def variables(self) -> set[Variable]:
         """Those that must be defined before it. A size can be the only use of another node."""
-        shapes = (size for result in self.results for size in result.shape)
+        shapes = [n for result in self.results for n in result.type.shape if type(n) is not int]
+        if not (shapes or self.op.may_hold_sizes):
+            return set()
         used = variables(*sizes_in(tuple(vars(self.op).values())), *shapes)
         used.update(*(graph.free_variables for graph in self.op.subgraphs))
         return used.difference(result.variable for result in self.results)

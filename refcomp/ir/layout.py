@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -39,9 +40,7 @@ class Layout:
     @property
     def order(self) -> tuple[int, ...]:
         """The axes from slowest to fastest. One that does not move through memory stays put."""
-        moving = [a for a, n in enumerate(self.shape) if n not in (0, 1) and self.strides[a]]
-        by_stride = iter(sorted(moving, key=lambda axis: -magnitude(self.strides[axis])))
-        return tuple(next(by_stride) if a in moving else a for a in range(len(self.shape)))
+        return _order(self.shape, self.strides)
 
     @property
     def span(self) -> tuple[Size, Size]:
@@ -104,3 +103,10 @@ def reshape_groups(old_shape: Shape, new_shape: Shape) -> Iterator[tuple[list[in
         a, b = next(((k, ends[n]) for k, n in runs if n in ends), (len(old), len(new)))
         yield old[:a], new[:b]
         old, new = old[a:], new[b:]
+
+
+@functools.lru_cache(maxsize=256)  # the tracer asks several times for each operation
+def _order(shape: Shape, strides: Shape) -> tuple[int, ...]:
+    moving = [a for a, n in enumerate(shape) if n not in (0, 1) and strides[a]]
+    by_stride = iter(sorted(moving, key=lambda axis: -magnitude(strides[axis])))
+    return tuple(next(by_stride) if a in moving else a for a in range(len(shape)))

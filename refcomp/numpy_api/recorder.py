@@ -17,7 +17,7 @@ from refcomp.ir import ops
 from refcomp.ir.graph import Builder, Graph, Node, Op, Value, all_nodes, subgraph
 from refcomp.ir.layout import Layout
 from refcomp.ir.terms import Term
-from refcomp.ir.types import INT64, Array, Kind
+from refcomp.ir.types import INT64, Array, Kind, is_float
 from refcomp.shapes.affine import GREATEST, LEAST, Affine, Size, Variable, variables
 from refcomp.shapes.environment import Facts, Relation, ShapeEnvironment
 
@@ -79,7 +79,7 @@ class Recorder(Builder):
         self.ended: set[Value | Variable | None] = set()  # defined by a region that is over
         self.count = 0  # of the nodes so far, in all regions
         self.storages: dict[Value, Any] = {}  # the tracer's record of each array's memory
-        self.writes = 0
+        self.writes = self.integer_writes = 0
         self.written: set[Value] = set()
         self.converting: set[Location] = set()  # the lines that ask for float64
         self.stale: set[Value] = set()  # copies of memory that has since been written
@@ -116,6 +116,7 @@ class Recorder(Builder):
         self._admit(node := self.nodes[-1])
         if isinstance(op, ops.Write | ops.WriteAt):
             self.written.add(root := self.root(operands[0]))
+            self.integer_writes += not is_float(root.dtype)
             if all(map(self.is_known, operands)) and root in self.regions[-1].defined:
                 self._history[root].append((next(self._serials), node))
             else:
@@ -236,6 +237,7 @@ class Recorder(Builder):
         self.written.add(root)
         self._spoiled.add(root)
         self.writes += 1
+        self.integer_writes += not is_float(root.dtype)
 
     def add_branch(
         self,

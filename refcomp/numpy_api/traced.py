@@ -398,7 +398,8 @@ def new(term: Term, like: Any = None, *, kind: Kind = Kind.ARRAY, order: Any = N
         kind = Kind.SCALAR if isinstance(like, np.generic) else Kind.PYTHON
     layout = Layout.dense(term.shape, order)
     value = recorder.claim(term, layout)
-    value.type = replace(value.type, kind=kind)
+    if value.type.kind is not kind:
+        value.type = replace(value.type, kind=kind)
     return Traced(recorder, Storage(value, layout))
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import gc
 import os
 import re
 import sys
@@ -42,6 +43,8 @@ SPECIALISATIONS_BEFORE_WARNING = 64
 # Python's recursion limit is raised by this much while compiling, so that the limits on nesting do
 # not depend on the caller's depth. So many frames take under 3 MB of a thread's stack.
 _COMPILER_FRAMES = 4_000
+# And garbage is collected only after so many new objects. Nearly all of a compiler's stay alive.
+_YOUNG_OBJECTS = 200_000
 
 
 @dataclass
@@ -278,10 +281,13 @@ class _Compiling:
     def __enter__(self) -> None:
         self.lock.acquire()
         self._frames = sys.getrecursionlimit()
+        self._thresholds = young, *older = gc.get_threshold()
+        gc.set_threshold(young and max(young, _YOUNG_OBJECTS), *older)
         sys.setrecursionlimit(min(self._frames + _COMPILER_FRAMES, 2**31 - 1))
 
     def __exit__(self, kind: object, error: BaseException | None, frames: object) -> None:
         sys.setrecursionlimit(self._frames)
+        gc.set_threshold(*self._thresholds)
         self.lock.release()
         if isinstance(error, RecursionError):
             error = too_deep()

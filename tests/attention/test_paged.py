@@ -116,3 +116,20 @@ def test_misuse(use, words):
     cache.reserve(0, 8)
     with pytest.raises(rc.RefcompError, match=words):
         use(cache)
+
+
+def test_starts_that_change_between_two_uses(backend):
+    cache = rc.PagedKVCache(4, 4, 1, 8, sequences=1)
+    cache.reserve(0, 9)
+
+    def twice(q, k, v, starts):
+        found = []
+        for i in range(3):
+            cache.write(k[:, :, i : i + 1], v[:, :, i : i + 1], starts)
+            found.append(cache.attend(q[:, :, i : i + 1], starts))
+            starts += 1
+        return np.concatenate(found, axis=2)
+
+    given = arrays((1, 1, 3, 8))
+    found = rc.compile(twice, backend=backend)(*given, np.zeros(1, int))
+    assert_close(found, written_out(*given, mask_mod=lambda b, h, q, kv: q >= kv)[0])

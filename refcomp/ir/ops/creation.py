@@ -20,6 +20,8 @@ class Constant(Op):
     shape: tuple[int, ...]
     data: bytes
 
+    may_hold_sizes = False
+
     @staticmethod
     def of(value: Any, dtype: DType | None = None) -> Constant:
         array = np.asarray(value, dtype)

@@ -29,6 +29,8 @@ def broadcast(*shapes: Shape) -> Shape:
 
 
 class Pointwise(Op):
+    may_hold_sizes = False
+
     def result_dtype(self, *dtypes: DType) -> DType:
         raise NotImplementedError
 

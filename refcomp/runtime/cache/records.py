@@ -48,8 +48,9 @@ class Table:
     """
 
     def __init__(self, given: Any, with_sizes: bool = False) -> None:
-        self._objects: list[Any] = []
-        self._records: list[Any] = []
+        self._objects: list[Any] = [None]  # so that no number is 0
+        self._records: list[Any] = [None]
+        self._splitters: dict[type, tuple[str, bool, Parts]] = {}
         self._by_id: dict[int, int] = {}
         self._by_content: dict[Any, int] = {}
         self._alive: list[Any] = []  # so that no id is used twice
@@ -59,13 +60,13 @@ class Table:
         self._with_sizes = with_sizes
         self._add(given)
         order = self._by_serial(Variable, 0)
-        self.key = cache.key(json.dumps([self._records, order]), *self._blobs)
+        self.key = cache.key(json.dumps([self._records, order], check_circular=False), *self._blobs)
         self.name = f"{self.key}-{cache.key(json.dumps(self._guards))[:24]}"
         self._guards, self._start = None, len(self._records)
-        self._blobs, self._room = [], MOST_BYTES
+        self._splitters, self._blobs, self._room = {}, [], MOST_BYTES
 
     def written(self, result: Any) -> bytes:
-        root, start = self._add(result), self._start
+        root, start = self._add((result,)), self._start
         orders = [self._by_serial(kind, start) for kind in (Variable, Expr)]
         parts = [self._records[start:], root, orders, list(map(len, self._blobs))]
         return b"".join([json.dumps(parts, separators=(",", ":")).encode(), b"\n", *self._blobs])
@@ -86,28 +87,31 @@ class Table:
         for objects in ([*map(look_up, order)] for order in orders):
             for x, serial in zip(objects, sorted(x.serial for x in objects)):
                 object.__setattr__(x, "serial", serial)
-        return table[root]
+        return table[root][0]
 
     def _by_serial(self, kind: type, start: int) -> list[int]:
         found = (k for k, x in enumerate(self._objects[start:], start) if isinstance(x, kind))
         return sorted(found, key=lambda k: self._objects[k].serial)
 
     def _add(self, x: Any) -> int:
-        if (number := self._by_id.get(id(x))) is not None:
-            return number
+        """For an object that has not been met. It runs about ten times for each node."""
         record: Any
         content: Any
         kind: Any = type(x)
-        if kind in _PLAIN:
+        if splitter := self._splitters.get(kind):
+            (tag, has_identity, parts), known, add = splitter, self._by_id.get, self._add
+            own = x if kind is tuple else parts(self, x)
+            record = (tag, *[known(id(part)) or add(part) for part in own])
+            content = id(x) if has_identity else record
+        elif kind in _PLAIN:
             record, content = x, (kind, x)
         elif kind is bytes:
             record, content = ("bytes",), (kind, x)
         elif kind is Location and self._guards is not None:
             record, content = ("line",), x
         else:
-            tag, has_identity, parts = _splitter(kind, self._guards is not None)
-            record = (tag, *map(self._add, parts(self, x)))
-            content = id(x) if has_identity else record
+            self._splitters[kind] = _splitter(kind, self._guards is not None)
+            return self._add(x)
         if (number := self._by_content.setdefault(content, count := len(self._objects))) == count:
             self._objects.append(x)
             self._records.append(record)
@@ -235,7 +239,10 @@ def _splitter(kind: type, is_for_key: bool) -> tuple[str, bool, Parts]:
             return tag, False, lambda _, x: x if isinstance(x, tuple) else [x.value]
         names = _fields(kind)
         has_identity = kind.__eq__ is object.__eq__
-        return tag, has_identity, lambda _, x: [getattr(x, name) for name in names]
+        if len(names) < 2:
+            return tag, has_identity, lambda _, x: [getattr(x, name) for name in names]
+        read = operator.attrgetter(*names)
+        return tag, has_identity, lambda _, x: read(x)
     for base, (parts, _) in _FOREIGN.items():
         if kind is base or (base in (np.generic, np.dtype) and issubclass(kind, base)):
             return base.__name__, False, parts
