@@ -150,8 +150,16 @@ def _shared_by_layers(function: Function) -> Function:
 @_shared_by_layers
 def _checked(table: Any, room: Any, batch: int, count: int, starts: Any, rows: Any) -> Any:
     """The starts and the rows, and the pages of each batch entry."""
-    starts = np.broadcast_to(np.asarray(starts), (batch,))
-    rows = np.arange(batch) if rows is None else np.asarray(rows)
+    starts, rows = np.asarray(starts), np.arange(batch) if rows is None else np.asarray(rows)
+    if starts.dtype.kind not in "iu" or rows.dtype.kind not in "iu":
+        raise RefcompError("The starts or the rows are not integers.", "Give integers.")
+    if rows.ndim > 1 or rows.size != batch:
+        raise RefcompError(
+            f"The rows have the shape {rows.shape}, and the batch has {batch} entries.",
+            "Give the sequence of each.",
+        )
+    starts = np.broadcast_to(starts.astype(np.int64, copy=False), (batch,))
+    rows = rows.astype(np.int64, copy=False).reshape(batch)
     is_known = (rows >= 0) & (rows < len(room))
     room = np.take(room, rows, mode="clip")  # so that one check serves for all the indices
     _require_room((is_known & (starts >= 0) & (starts <= room - count)).all())
@@ -189,7 +197,7 @@ def _require_room(fits: Any) -> None:
 
 
 def _traced_requirement(tracer: Any, fits: Any) -> None:
-    message = "a position has no page in the PagedKVCache: reserve room for it first"
+    message = "a position has no page in the PagedKVCache: check its row, and reserve room for it"
     tracer.recorder.check(fits.term, IndexError, message)
 
 

@@ -96,8 +96,10 @@ def flex_attention(
     elements, keep, block = mods.elements, None, 0
     if block_mask is not None:
         block, tables = _tables(tracer, block_mask, extents)
+        keep = mods.mask(mask_mod := tracer.attribute(block_mask, "mask_mod"))
+        if _is_too_coarse(tracer, block_mask, mods, keep):
+            tables = [x.term for x in _block_tables(tracer, mask_mod, extents, block)]
         given += tables
-        keep = mods.mask(tracer.attribute(block_mask, "mask_mod"))
     score = raw = elements.score
     scale = 1 / math.sqrt(specialised(recorder, width)) if scale is None else scale
     if not (type(scale) is float and 0 < scale < math.inf):
@@ -111,7 +113,7 @@ def flex_attention(
     counts = tuple(elements.numbers), len(elements.captures)
     op = ops.Attention(mod, *counts, scale, dtype, block, is_paged)
     given += [*([pages.term] if is_paged else []), *(Term(recorder, x) for x in elements.captures)]
-    out, lse = (new(x.emit(ops.Copy(), x)) for x in attend(op, given))
+    out, lse = (new(x.emit(ops.Copy(), x)) for x in attend(op, given)[:2])
     return (out, lse) if concrete(return_lse) else out
 
 
@@ -134,15 +136,34 @@ def _tables(tracer: Tracer, mask: Any, extents: tuple[Size, ...]) -> tuple[int, 
     return concrete(tracer.attribute(mask, "block_size")), [x.term for x in tables]
 
 
+def _is_too_coarse(tracer: Tracer, mask: Any, mods: ModTracer, keep: Term) -> bool:
+    """Whether it was made for any batch size or heads, though its mod tells them apart."""
+    made, graph = tracer.attribute(mask, "shape"), mods.elements.mod(keep).graph
+    read = {*graph.outputs, *(x for node in graph.nodes for x in node.operands)}
+    return any(
+        graph.inputs[1 + axis] in read and mods.extents[axis] != 1
+        for axis in (0, 1)
+        if made[axis] is None or extent_of(tracer.recorder, made[axis]) == 1
+    )
+
+
 def block_tables(tracer: Tracer, mask_mod: Any, shape: Any, block_size: Any) -> tuple[Traced, ...]:
-    """The mask is summed over each block as it is computed, so it is never stored."""
     recorder, block = tracer.recorder, concrete(block_size)
+    if shape[2] is None or shape[3] is None:
+        raise RefcompError("Q_LEN or KV_LEN of a block mask is None.", "Give the lengths.")
     extents = tuple(1 if n is None else extent_of(recorder, n) for n in shape)
     if not isinstance(block, int | np.integer) or block < 1:
         raise RefcompError(f"block_size is {block!r}.", "Give a positive int.")
     limits = [Relation(n, sign, end) for n in extents for sign, end in ((">=", 0), ("<=", LONGEST))]
     recorder.require(limits, RefcompError, f"A size of a block mask is not from 0 to {LONGEST:,}.")
-    mods, block, lengths = ModTracer(tracer, FLOAT32, extents), int(block), extents[2:]
+    return _block_tables(tracer, mask_mod, extents, int(block))
+
+
+def _block_tables(
+    tracer: Tracer, mask_mod: Any, extents: tuple[Size, ...], block: int
+) -> tuple[Traced, ...]:
+    """The mask is summed over each block as it is computed, so it is never stored."""
+    recorder, mods, lengths = tracer.recorder, ModTracer(tracer, FLOAT32, extents), extents[2:]
     keep = mods.mask(mask_mod)
     mods.check()
     counts, within = (

@@ -41,7 +41,7 @@ class _Position(Traced):
 
 class ModTracer:
     def __init__(self, tracer: Tracer, dtype: DType, extents: Shape) -> None:
-        self._tracer, self._recorder, self._extents = tracer, tracer.recorder, extents
+        self._tracer, self._recorder, self.extents = tracer, tracer.recorder, extents
         self.elements = Elements(dtype, extents, tracer.line)
         self.checks: list[tuple[ops.Check, list[Term]]] = []  # of the mod that was traced last
 
@@ -62,7 +62,7 @@ class ModTracer:
         formals = [self._formal(Traced, Value(Type(dtype, (), Kind.SCALAR), "score"))] * (
             dtype != BOOL
         )
-        for n, position in zip(self._extents, elements.positions):
+        for n, position in zip(self.extents, elements.positions):
             variable = self._recorder.shapes.new_unbacked(0, n - 1, position.value.name)
             formals.append(
                 self._formal(_Position, Value(Type(INT64, (), Kind.SCALAR), "", variable))
@@ -163,7 +163,7 @@ class ModTracer:
     def check(self, keep: Term | None = None) -> None:
         """Record the last mod's checks, for all the positions that are kept."""
         for op, (holds, *details) in self.checks:
-            everywhere = positions(self._recorder.size_term(0), self._extents)
+            everywhere = positions(self._recorder.size_term(0), self.extents)
             holds, *details = self.spread([holds | ~keep if keep else holds, *details], everywhere)
             extremes = [holds.select(identity(np.maximum, x.dtype), x) for x in details]
             found = [holds.reduce(np.bitwise_and), *(x.reduce(np.maximum) for x in extremes)]

@@ -100,10 +100,11 @@ class _Dense:
         total = weights.reduce(np.add, [3])
         total = total if self.op.keeps_nan else is_empty.select(1, total)
         out = self._times(weights / total.unsqueeze([3]), self.v)
-        lse = is_empty.select(-np.inf, shift + total.call(np.log))
-        if self.op.splits > 1:  # the shares are weighed by their lse, so each may be the whole
-            return [out.unsqueeze([3]), lse.unsqueeze([3]) - float(np.log(self.op.splits))]
-        return [out, lse]
+        # The shares are weighed by their lse, so each may be the whole.
+        rest = (total / self.op.splits if self.op.splits > 1 else total).call(np.log)
+        lse = shift + rest
+        found = [out, is_empty.select(-np.inf, lse), is_empty.select(0, shift - lse + rest)]
+        return [x.unsqueeze([3]) for x in found] if self.op.splits > 1 else found
 
     def gradients(self, op: ops.AttentionGradient) -> list[Term]:
         lse, delta, g = (x.astype(self.dtype) for x in self.parts.rest)

@@ -101,11 +101,12 @@ def _shared_out(op: ops.Attention, operands: list[Term], kernels: AttentionKerne
     if splits < 2 or not isinstance(queries, int) or queries > kernels.most_decoded:
         return attend(op, operands)
     shares = replace(op, splits=splits, dtype=widened(op.dtype), keeps_nan=False)
-    outs, lses = attend(shares, operands)
+    outs, lses, lost = attend(shares, operands)
     peak = lses.reduce(np.maximum, [3])
     is_empty = peak.equals(-np.inf)
-    weights = (lses - is_empty.select(0, peak).unsqueeze([3])).call(np.exp)
+    weights = (lses - is_empty.select(0, peak).unsqueeze([3]) + lost).call(np.exp)
     total = weights.reduce(np.add, [3])
     weights = weights / (total if op.keeps_nan else is_empty.select(1, total)).unsqueeze([3])
     out = (outs * weights.unsqueeze([4])).reduce(np.add, [3])
-    return [out, is_empty.select(-np.inf, peak + total.call(np.log))]
+    lse = peak + (rest := total.call(np.log))
+    return [out, is_empty.select(-np.inf, lse), is_empty.select(0, peak - lse + rest)]

@@ -113,7 +113,9 @@ class _Finder:
             return None
         if scores.shape[:-1] != node.result.shape[:-1] or not (chain := self._chain(scores)):
             return None
-        q = chain[0].operands[0]
+        q, casts = chain[0].operands[0], [x for x in self._passed.values() if x not in chain]
+        if not all(np.can_cast(v.dtype, x.result.dtype) for x in casts if type(x.op) is ops.Cast):
+            return None  # the user has asked for a rounding
         self._passed.update(zip(map(id, chain), chain))
         inner = (each for each in self._passed.values() if each is not node)
         users = (user for each in inner for user in self.users[each.result])

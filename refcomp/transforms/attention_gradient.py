@@ -27,8 +27,11 @@ def attention_gradients(
     joint: Joint,
 ) -> dict[int, Term]:
     """By the position of the operand."""
-    (out, lse), (g, g_lse), first = results, cotangents, len(operands) - op.captures
-    delta = (out.astype(lse.dtype) * g.astype(lse.dtype)).reduce(np.add, [3]) - g_lse
+    (out, lse, lost), (g, g_lse, _), first = results, cotangents, len(operands) - op.captures
+    # The op's weights are too large by this for each row, and all that it gives is linear in these.
+    factor, wide = (-lost).call(np.exp), g.astype(lse.dtype)
+    delta = ((out.astype(lse.dtype) * wide).reduce(np.add, [3]) - g_lse) * factor
+    g = (wide * factor.unsqueeze([3])).astype(g.dtype)
     settings = {each.name: getattr(op, each.name) for each in fields(op)}
     settings["mod"] = _derived(op.mod, {k - first for k in varied}, joint)
     backward = ops.AttentionGradient(**settings, sum_dtype=widened(op.dtype))

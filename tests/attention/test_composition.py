@@ -147,6 +147,7 @@ def masked(*sizes):
         (lambda *_: rc.create_block_mask(lambda b, h, q, kv: q - kv, 1, 1, 4, 4), "not a bool"),
         (masked(None, None, 10, 9), "another number of keys than these arrays have: 9 and 10"),
         (masked(None, None, 128, 10), "another number of queries"),
+        (masked(2, 4, None, 10), "Q_LEN or KV_LEN"),
         (masked(3, None, 10, 10), "another batch size"),
         (masked(None, 2, 10, 10), "another number of heads"),
         (masked(None, None, 10, 10, 0), "block_size is 0"),
@@ -157,3 +158,30 @@ def test_bad_input(use, words, dynamic):
     with pytest.raises(rc.RefcompError, match=words) as caught:
         rc.compile(use, backend="numpy", dynamic=dynamic)(*arrays((2, 4, 10, 8)))
     assert caught.value.location.file == __file__
+
+
+@pytest.mark.parametrize("blocked", [-1e9, np.finfo(np.float32).min])
+@pytest.mark.parametrize("queries", [1, 8])
+def test_a_row_that_is_masked_by_a_number_is_a_mean(backend, blocked, queries):
+    def attend(q, k, v):
+        return rc.flex_attention(q, k, v, lambda s, b, h, q, kv: np.where(q > 0, s, blocked))
+
+    q, k, v = arrays((1, 1, queries, 8), keys=300)
+    assert_close(rc.compile(attend, backend=backend)(q, k, v)[0, 0, 0], v[0, 0].mean(0))
+    of_v = rc.compile(rc.grad(lambda v: attend(q, k, v)[0, 0, 0].sum()), backend=backend)(v)
+    assert_close(of_v, np.full(v.shape, 1 / 300))
+
+
+@pytest.mark.parametrize("name, sizes", [("prefix", (None, 2)), ("empty rows", (2, 1))])
+def test_a_mask_for_any_batch_or_head_that_tells_them_apart(backend, name, sizes):
+    mask, given = rc.create_block_mask(MASKS[name], *sizes, 50, 50, 16), arrays((2, 2, 50, 8))
+    found = rc.compile(rc.flex_attention, backend=backend)(*given, None, mask)
+    assert_close(found, written_out(*given, None, MASKS[name])[0])
+
+
+def test_a_rounding_of_the_weights_is_kept():
+    def attend(q, k, v):
+        e = np.exp((s := q @ k.mT) - s.max(-1, keepdims=True))
+        return (e / e.sum(-1, keepdims=True)).astype(np.float16).astype(np.float32) @ v
+
+    assert "attention(" not in rc.compile(attend).explain(*arrays()).graphs["prepared"]

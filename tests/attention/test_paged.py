@@ -133,3 +133,25 @@ def test_starts_that_change_between_two_uses(backend):
     given = arrays((1, 1, 3, 8))
     found = rc.compile(twice, backend=backend)(*given, np.zeros(1, int))
     assert_close(found, written_out(*given, mask_mod=lambda b, h, q, kv: q >= kv)[0])
+
+
+@pytest.mark.parametrize(
+    "starts, rows, words",
+    [(0, [1], "shape"), (0, [0, 1, 1], "shape"), ([0.5, 1], None, "not"), (0, [True] * 2, "not")],
+)
+def test_bad_starts_and_rows(starts, rows, words):
+    cache, x = rc.PagedKVCache(4, 4, 1, 8, sequences=2), np.ones((2, 1, 1, 8), np.float32)
+    cache.reserve(0, 4), cache.reserve(1, 4)
+    for call in (lambda: cache.write(x, x, starts, rows), lambda: cache.attend(x, starts, rows)):
+        with pytest.raises(rc.RefcompError, match=words):
+            call()
+    assert not cache.keys[0].any()
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.uint64])
+def test_starts_of_any_integer_dtype(dtype):
+    cache, (q, k, v) = rc.PagedKVCache(4, 64, 1, 8, sequences=1), arrays((1, 1, 150, 8))
+    cache.reserve(0, 150)
+    cache.write(k, v, np.zeros(1, dtype), 0)
+    found = cache.attend(q[:, :, 120:], np.array([120], dtype), mask_mod=lambda b, h, q, kv: kv < q)
+    assert_close(found, written_out(q, k, v, None, lambda b, h, q, kv: kv < q)[0][:, :, 120:])

@@ -23,7 +23,7 @@ typedef struct {
     i64 batch, heads, key_heads, queries, keys, width, value_width;
     f64 scale;
     rc_heads q, k, v;
-    void *results[3]; /* dense: out and lse, or the gradients of q, k and v */
+    void *results[3]; /* dense: out, lse and lost, or the gradients of q, k and v */
 
     i64 block;     /* or 0, without a block mask */
     rc_heads runs; /* by rows of blocks. Each has two lists: of full blocks, and of partial ones. */

@@ -29,8 +29,11 @@ RC_INLINE V normalised(const rc_attention *p, V sum, V total) {
 static T *finish(const rc_attention *p, const walk *w, const T *peaks, const T *totals) {
     const i64 row = ((w->b * p->heads + w->h) * p->queries + w->query) * p->splits + w->split;
     for (i64 i = 0; i < w->queries; i += L) {
-        const V lse = shift_for(F(load)(peaks + i)) + F(log)(F(load)(totals + i));
+        const V shift = shift_for(F(load)(peaks + i)), total = F(load)(totals + i);
+        const V rest = F(log)(total), lse = shift + rest;
+        const V lost = SELECT(total == 0, SPLAT(0), shift - lse + rest);
         F(store_part)((T *)p->results[1] + row + i, lse, rc_min(w->queries - i, L));
+        F(store_part)((T *)p->results[2] + row + i, lost, rc_min(w->queries - i, L));
     }
     return (T *)p->results[0] + row * p->value_width;
 }

@@ -72,9 +72,11 @@ def attend(q, k, v, table, pages, results, sizes, context):
     out = sums * (1.0 / total)[:, None]
     if not KEEPS_NAN:
         out = tl.where((total == 0.0)[:, None], 0.0, out)
-    shift = tl.where(peak == MINUS_INFINITY, 0.0, peak)
-    lse = shift * (1.0 / LOG2_E if IS_FUSED else UNIT) + libdevice.log(total)
+    shift = tl.where(peak == MINUS_INFINITY, 0.0, peak) * (1.0 / LOG2_E if IS_FUSED else UNIT)
+    rest = libdevice.log(total)
+    lse = shift + rest
     own = first + tl.arange(0, ROWS)
     places = (head * query_count + own) * SPLITS + split
     write(results[0], places, own < stop, out, VALUE_WIDTH)
     tl.store(results[1] + places, lse, mask=own < stop)
+    tl.store(results[2] + places, tl.where(total == 0.0, 0.0, shift - lse + rest), mask=own < stop)

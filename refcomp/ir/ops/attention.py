@@ -86,7 +86,11 @@ class Parts(NamedTuple, Generic[T]):
 
 @dataclass(frozen=True, eq=False)
 class Attention(Opaque):
-    """Gives `(out, lse)`. With `splits`, each row has a result for each share of the keys."""
+    """Gives `(out, lse, lost)`. With `splits`, each row has those for each share of the keys.
+
+    `lost` is what rounding took from the lse. In a row that is masked by -1e9, that is all of the
+    logarithm of the sum.
+    """
 
     mod: Mod
     numbers: tuple[Size, ...]
@@ -111,7 +115,7 @@ class Attention(Opaque):
     def result_types(self, operands: Sequence[Value]) -> list[Type]:
         q, _, v = operands[:3]
         rows = q.shape[:3] + (self.splits,) * (self.splits > 1)
-        return [Type(self.dtype, (*rows, v.shape[3])), Type(widened(q.dtype), rows)]
+        return [Type(self.dtype, (*rows, v.shape[3])), *[Type(widened(q.dtype), rows)] * 2]
 
     def assert_fits(self, operands: Sequence[Value], results: Sequence[Value]) -> None:
         q, k, v = operands[:3]
