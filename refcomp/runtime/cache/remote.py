@@ -71,7 +71,7 @@ class Remote:
             self.ask(lambda store: store.put(name, data))
         except Exception as error:
             self._writes_from = time.monotonic() + _REST
-            if "Timeout" in type(error).__name__:  # one that only refuses may still be read
+            if re.search("Timeout|Connection", type(error).__name__):  # or it may still be read
                 self._reads_from = self._writes_from
             return self._warn("write to", error)
         if self._cap.is_due(len(data), most):
