@@ -52,3 +52,9 @@ def test_the_examples_of_attention(run_python):
     pytest.importorskip("cffi")
     printed = run_python("".join(examples("docs/attention.md"))).splitlines()
     assert printed[::2] == ["(1, 4, 512, 64)", "(2, 2, 1, 64)"]
+
+
+def test_the_example_of_seeing(run_python):
+    pytest.importorskip("cffi")
+    printed = run_python(examples("docs/seeing.md")[0])
+    assert "becomes float64" in printed and "GB/s" in printed
