@@ -6,7 +6,14 @@ from typing import TypeAlias
 
 import numpy as np
 
-from conformance import table, table_attention, table_control, table_sizes, table_transforms
+from conformance import (
+    table,
+    table_attention,
+    table_control,
+    table_everyday,
+    table_sizes,
+    table_transforms,
+)
 from conformance.dtypes import DType
 from conformance.judge import Engine, Outcome, Verdict, observe
 from conformance.ops import Depth, Op, cases_of, check_cases, functions
@@ -15,6 +22,10 @@ from refcomp.errors import RefcompError, UnsupportedError
 
 SECTIONS = {
     **table.NUMPY_SECTIONS,
+    "Rearranging": table_everyday.REARRANGING,
+    "Sequences and sorting": table_everyday.SEQUENCES,
+    "Statistics": table_everyday.STATISTICS,
+    "Linear algebra and SciPy": table_everyday.ALGEBRA,
     "Python's control flow": table_control.PYTHON,
     "Higher-order ops": table_control.HIGHER_ORDER,
     "Symbolic sizes": table_sizes.SYMBOLIC,

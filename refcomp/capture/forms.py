@@ -17,7 +17,7 @@ from refcomp.capture.objects import ANYTHING, MISSING, Instance, Perhaps, Refusa
 from refcomp.capture.parts import children_of
 from refcomp.errors import RefcompError
 from refcomp.ir.graph import sizes_in
-from refcomp.ir.steps import Broadcast, Slice, Step, Steps
+from refcomp.ir.steps import Slice, Step, Steps, is_invertible
 from refcomp.ir.types import INT64, DType, Kind
 from refcomp.numpy_api.recorder import Region
 from refcomp.numpy_api.traced import HostScalar, Storage, Traced, operand
@@ -196,7 +196,7 @@ class Describer:
             for k, flag in links.items()
             if not self.region.defines(*sizes_in(k[1]))
         }
-        is_read_only = any(isinstance(step, Broadcast) for step in x.steps)
+        is_read_only = not is_invertible(x.steps)
         return Copied(
             x.dtype,
             tuple(map(self.integer, x.sizes)),

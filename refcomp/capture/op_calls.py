@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -28,6 +29,14 @@ def call_op(tracer: Tracer, definition: Definition, args: Any, kwargs: Any) -> A
     stop_gradient = tracer.transformed("stop_gradient", None, ())
     result = tracer.call(lifted(tracer, definition.body), stop_gradient(args), {})
     return _with_rule(tracer, definition, args, stop_gradient(result), unseen)
+
+
+def call_library(tracer: Tracer, definition: Definition, *args: Any) -> Any:
+    """One of NumPy's own routines, such as LAPACK's."""
+    if device := tracer.outside.device:
+        message = f"{definition.name} runs on the host, so each call copies from {device} and back."
+        warnings.warn_explicit(message, UserWarning, tracer.line.file, tracer.line.line)
+    return call_python(tracer, definition, args)
 
 
 class _Marker(Python):

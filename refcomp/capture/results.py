@@ -21,7 +21,7 @@ from refcomp.capture.targets import cannot_replay
 from refcomp.errors import RefcompError
 from refcomp.ir.graph import Value, map_sizes, sizes_in
 from refcomp.ir.layout import Layout
-from refcomp.ir.steps import Broadcast, Steps, apply_steps, view_layout
+from refcomp.ir.steps import Steps, apply_steps, is_invertible, view_layout
 from refcomp.ir.types import Kind
 from refcomp.numpy_api.traced import HostScalar, RunTimeInt, StaleCopy, Storage, Traced
 from refcomp.shapes.affine import Affine, Size, Variable, evaluate, is_backed, is_static, variables
@@ -192,5 +192,5 @@ def view_of(base: Any, steps: Steps) -> Any:
     )
     if layout is None:
         raise RefcompError("This view of a device array would need a copy.", "Return a .copy().")
-    writeable = base.writeable and not any(isinstance(step, Broadcast) for step in steps)
+    writeable = base.writeable and is_invertible(steps)
     return base.restride(layout.offset * size, layout.shape, layout.byte_strides(size), writeable)

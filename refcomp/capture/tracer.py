@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from refcomp.capture import assignment, attributes, calls, replay, sourceless, wrappers
+from refcomp.capture import assignment, attributes, calls, op_calls, replay, sourceless, wrappers
 from refcomp.capture.changes import Changes
 from refcomp.capture.containers import Containers
 from refcomp.capture.objects import (
@@ -57,6 +57,8 @@ class Tracer:
         self.has_notes = False  # of changes, for errors
         self.recorder.before_error = functools.partial(replay.note_changes, self)
         self.recorder.overridden = functools.partial(wrappers.overridden, self)
+        self.recorder.call_library = functools.partial(op_calls.call_library, self)
+        self.recorder.is_differentiated = lambda: bool(self.differentiating)
         self.recorder.namespace = self.handle(np)
         self.inlined: dict[int, Callable[..., Any]] = {}  # by the id of the stand-in
         self.has_sourceless = False

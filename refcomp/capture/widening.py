@@ -25,7 +25,7 @@ from refcomp.capture.forms import (
     map_ints,
     step_ints,
 )
-from refcomp.ir.steps import Broadcast, Reshape, Step
+from refcomp.ir.steps import Reshape, Step, is_invertible
 from refcomp.ir.types import INT64, Kind
 from refcomp.numpy_api.recorder import Region
 from refcomp.numpy_api.traced import Traced
@@ -151,7 +151,7 @@ class Widening:
             links={},
             has_sure_layout=False,
             is_loose=whole.is_loose or bool(whole.links),
-            is_fragile=whole.is_fragile or any(isinstance(step, Broadcast) for step in steps),
+            is_fragile=whole.is_fragile or not is_invertible(steps),
         )
 
     def _array(self, a: Copied, b: Copied) -> Form | None:

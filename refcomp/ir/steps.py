@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
 
@@ -19,6 +19,8 @@ Index: TypeAlias = tuple[Size, ...]
 @dataclass(frozen=True, slots=True)
 class Step:
     shape: Shape  # of the view
+
+    has_inverse: ClassVar[bool] = True  # nothing is written through one that has none
 
     def apply(self, parent: Array) -> Array:
         """The view, taken by NumPy."""
@@ -118,7 +120,7 @@ class Reshape(Step):
 
 @dataclass(frozen=True, slots=True)
 class Broadcast(Step):
-    """The one step without an inverse: nothing is written through it."""
+    has_inverse = False
 
     def apply(self, parent: Array) -> Array:
         return np.broadcast_to(parent, static(self.shape))
@@ -135,6 +137,35 @@ class Broadcast(Step):
 
     def __str__(self) -> str:
         return f".broadcast({', '.join(map(str, self.shape))})"
+
+
+@dataclass(frozen=True, slots=True)
+class Skew(Step):
+    """Each axis moves along some axes of the parent: two for a diagonal, and for a sliding window,
+    one along which another moves too."""
+
+    moves: tuple[tuple[int, ...], ...]
+
+    has_inverse = False
+
+    def apply(self, parent: Array) -> Array:
+        strides = [sum(parent.strides[axis] for axis in axes) for axes in self.moves]
+        cells = parent.view(f"V{parent.itemsize}")  # as for `Strided`
+        raw = np.lib.stride_tricks.as_strided(cells, static(self.shape), strides, writeable=False)
+        return raw.view(parent.dtype)
+
+    def parent_index(self, index: Sequence[Any], parent_shape: Shape) -> tuple[Any, ...]:
+        parts = [
+            [i for i, axes in zip(index, self.moves) if k in axes] for k in range(len(parent_shape))
+        ]
+        return tuple(sum(rest, first) for first, *rest in parts)
+
+    def layout(self, parent: Layout) -> Layout:
+        strides = (sum(parent.strides[axis] for axis in axes) for axes in self.moves)
+        return Layout(self.shape, tuple(strides), parent.offset)
+
+    def __str__(self) -> str:
+        return f".skew({self.shape}, {self.moves})"
 
 
 @dataclass(frozen=True, slots=True)
@@ -165,6 +196,10 @@ class Strided(Step):
 
 
 Steps: TypeAlias = tuple[Step, ...]
+
+
+def is_invertible(steps: Steps) -> bool:
+    return all(step.has_inverse for step in steps)
 
 
 def apply_steps(base: Array, steps: Steps) -> Array:
@@ -211,6 +246,6 @@ def _is_idle(step: Step, parent_shape: Shape) -> bool:
             return shape == parent_shape and is_forward
         case Transpose(_, axes):
             return list(axes) == sorted(axes)
-        case Strided():
+        case Strided() | Skew():
             return False
     return step.shape == parent_shape

@@ -6,13 +6,20 @@ arguments, and so learns the result's dtype and memory order, or meets the error
 
 from refcomp.numpy_api import (  # noqa: F401 (importing a family registers it)
     creation,
+    einsum,
     indexing,
     joining,
+    linalg,
     masks,
     operators,
     products,
+    rearranging,
     reductions,
     selection,
+    sequences,
+    sorting,
+    special,
+    statistics,
     ufuncs,
     views,
 )

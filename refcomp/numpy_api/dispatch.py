@@ -7,15 +7,25 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
 from refcomp.errors import RefcompError
 from refcomp.numpy_api.recorder import Recorder
-from refcomp.numpy_api.traced import Foreign, HostScalar, Traced, concrete, constant, lowerings
+from refcomp.numpy_api.traced import (
+    Foreign,
+    HostScalar,
+    Lowering,
+    Traced,
+    concrete,
+    constant,
+    lowerings,
+)
 
 Function = Callable[..., Any]
+
+scipy_lowerings: dict[Any, Lowering] = {}  # by their names in scipy.special
 
 _ArrayFunction: Any = type(np.sum)
 _SAVES_FILES = {np.save, np.savez, np.savez_compressed, np.savetxt}
@@ -35,7 +45,7 @@ def is_numpy(function: Any) -> bool:
         return True
     if isinstance(getattr(function, "__self__", None), np.ufunc):
         return True
-    if function in lowerings or function in _OTHER_PURE:
+    if function in lowerings or function in _OTHER_PURE or _of_scipy(function):
         return True
     return getattr(function, "__module__", "") == "numpy.fft"
 
@@ -47,6 +57,12 @@ def is_scalar_type(function: Any) -> bool:
 def is_erf(function: Any) -> bool:
     """Whether it is SciPy's. SciPy is no dependency, and takes longer to import than refcomp."""
     return function is getattr(sys.modules.get("scipy.special"), "erf", is_erf)
+
+
+def _of_scipy(function: Any) -> Lowering | None:
+    name, module = getattr(function, "__name__", ""), sys.modules.get("scipy.special")
+    is_special = module and name in scipy_lowerings and getattr(module, name) is function
+    return scipy_lowerings[name] if is_special else None
 
 
 def call(recorder: Recorder, function: Function, args: tuple[Any, ...], kwargs: Any) -> Any:
@@ -65,14 +81,14 @@ def call(recorder: Recorder, function: Function, args: tuple[Any, ...], kwargs: 
         function, args = np.generic, (function, *args)
     elif is_erf(function):
         function, args = np.ufunc.__call__, (function, *args)
-    if (lowering := lowerings.get(function)) is None:
+    if (lowering := lowerings.get(function) or _of_scipy(function)) is None:
         return evaluate_now(recorder, function, *args, **kwargs)
     try:
         return lowering(recorder, *args, **kwargs)
     except TypeError as error:
         # Raised by this very call, so the arguments do not fit the lowering's parameters.
         if error.__traceback__ and error.__traceback__.tb_next is None:
-            _refuse_arguments(function, args, kwargs, error)
+            refuse_arguments(function, args, kwargs, error)
         raise
 
 
@@ -80,12 +96,12 @@ def _unwrapped(x: Any) -> Any:
     return x._unwrapped() if isinstance(x, Foreign) else x
 
 
-def _refuse_arguments(function: Function, args: Any, kwargs: Any, error: TypeError) -> None:
+def refuse_arguments(function: Function, args: Any, kwargs: Any, error: TypeError) -> NoReturn:
     try:
         inspect.signature(function).bind(*args, **kwargs)
     except ValueError:  # no signature to tell a mistake from a gap of ours
         pass
-    problem = str(error).partition("() ")[2]
+    problem = str(error).rpartition("() ")[2]
     raise RefcompError(
         f"refcomp's {_name(function)} {problem}.", "Leave that argument out."
     ) from None

@@ -13,7 +13,7 @@ from refcomp.errors import RefcompError
 from refcomp.ir import ops
 from refcomp.ir.graph import Value
 from refcomp.ir.layout import Layout
-from refcomp.ir.steps import Broadcast, Step, Steps, extend, view_layout
+from refcomp.ir.steps import Step, Steps, extend, is_invertible, view_layout
 from refcomp.ir.terms import Term, retyped
 from refcomp.ir.types import BOOL, FLOAT64, INT64, Array, DType, Kind, is_float, is_supported
 from refcomp.numpy_api.broadcasting import are_equal
@@ -230,8 +230,7 @@ class Traced:
         return np.broadcast_to(np.ones((), self.dtype), shape)
 
     def is_writeable(self) -> bool:
-        through_broadcast = any(isinstance(step, Broadcast) for step in self.steps)
-        return not through_broadcast and self.storage.is_writeable()
+        return is_invertible(self.steps) and self.storage.is_writeable()
 
     def write(self, value: Term, *indices: Term, combine: np.ufunc | None = None) -> None:
         """Record `self[...] = value`, or `self[indices] = value`."""

@@ -11,9 +11,10 @@ import numpy as np
 
 from refcomp.ir import ops
 from refcomp.ir.cloning import Cloner
+from refcomp.ir.dense_attention import positions
 from refcomp.ir.graph import Builder, Graph, Node, Value, map_sizes, subgraph
 from refcomp.ir.ops.elementwise import broadcast
-from refcomp.ir.steps import Broadcast, Slice, Steps, Transpose
+from refcomp.ir.steps import Broadcast, Skew, Slice, Steps, Transpose, is_invertible
 from refcomp.ir.terms import Term, retyped
 from refcomp.ir.types import INT64, Type, is_float
 from refcomp.passes.attention import write_out
@@ -149,13 +150,18 @@ class Sweep:
         shapes = [self.primals.shape(base.shape), *(step.shape for step in steps)]
         while steps:
             step, parent = steps[-1], shapes[len(steps) - 1]
-            if isinstance(step, Slice) and not any(isinstance(each, Broadcast) for each in steps):
+            if isinstance(step, Slice) and is_invertible(steps):
                 whole = self.so_far(base)
                 part = whole.view(*steps) + g if base in self.gradients else g
                 self.gradients[base] = g.emit(ops.Update(steps), whole, part).value
                 return
             if isinstance(step, Slice):
                 g = g.emit(ops.Update((step,)), filled(self.builder, 0, g.dtype, parent), g)
+            elif isinstance(step, Skew):
+                places = step.parent_index(positions(g, step.shape), parent)
+                zeros = filled(self.builder, 0, g.dtype, parent)
+                places = tuple(each.broadcast_to(step.shape) for each in places)
+                g = g.emit(ops.Scatter((), np.add), zeros, g, *places)
             elif isinstance(step, Transpose):
                 g = g.transpose([step.axes.index(axis) for axis in range(len(parent))])
             else:
@@ -166,7 +172,7 @@ class Sweep:
     def gather(self, source: Value, g: Term, indices: list[Term]) -> None:
         node, steps = self.primals.producers.get(source), Steps()
         if node and isinstance(node.op, ops.View):
-            if not any(isinstance(step, Broadcast) for step in node.op.steps):
+            if is_invertible(node.op.steps):
                 source, steps = node.operands[0], map_sizes(node.op.steps, self.primals.size)
         scatter = ops.Scatter(steps, np.add)
         self.gradients[source] = g.emit(scatter, self.so_far(source), g, *indices).value

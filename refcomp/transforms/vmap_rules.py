@@ -10,7 +10,7 @@ import numpy as np
 from refcomp.ir import ops
 from refcomp.ir.cloning import Cloner
 from refcomp.ir.graph import Builder, Graph, Node, Value, sizes_in
-from refcomp.ir.steps import Broadcast, Reshape, Slice, Step, Steps, Transpose
+from refcomp.ir.steps import Broadcast, Reshape, Skew, Slice, Step, Steps, Transpose
 from refcomp.ir.terms import Term, size_as_term
 from refcomp.ir.types import BOOL, INT64, Type, is_float
 from refcomp.shapes.affine import Affine, Atom, Shape, Size, product, variables
@@ -237,6 +237,8 @@ class Batch:
                     found.append(Slice(shape, (0, *starts), (1, *strides)))
                 case Transpose(_, axes):
                     found.append(Transpose(shape, (0, *(axis + 1 for axis in axes))))
+                case Skew(_, moves):
+                    found.append(Skew(shape, ((0,), *(tuple(k + 1 for k in x) for x in moves))))
                 case Broadcast():
                     ones = (1,) * (len(step.shape) - len(parent))
                     found += [Reshape((self.length, *ones, *parent)), Broadcast(shape)]

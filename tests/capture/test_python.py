@@ -326,7 +326,7 @@ def ask(x):
 
 def sort(x):
     x += 1
-    return np.sort(x)  # here
+    return np.sort_complex(x)  # here
 
 
 def unknown_argument(x):
@@ -348,7 +348,7 @@ def hide_a_check(x):
 
 def hide_a_refusal(x):
     try:
-        return np.sort(x)  # here
+        return np.sort_complex(x)  # here
     except Exception:
         return x
 

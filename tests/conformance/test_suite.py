@@ -226,14 +226,14 @@ def test_an_op_with_no_entry_fails_the_suite(monkeypatch, run):
         pass
 
     monkeypatch.setattr(Novel, "__module__", "refcomp.ir.ops.novel")
-    monkeypatch.setitem(lowerings, np.sort, lambda recorder, a: a)
+    monkeypatch.setitem(lowerings, np.polyval, lambda recorder, a: a)
     monkeypatch.setattr(reductions, "COMBINERS", reductions.COMBINERS | {np.gcd})
     monkeypatch.setattr(ops.reductions, "COMBINERS", reductions.COMBINERS)
     monkeypatch.setattr(command.command, "SECTIONS", {"Operators": [ENTRIES["x + y"]]})
     status, text, report, markdown = run(lambda _, results: results)
     assert status == 1 and report["totals"]["failed"] == 0
-    assert {"np.sort", "np.gcd.reduce", "the primitive Novel"} <= set(report["missing"])
-    assert "no entry for np.sort" in text and "no entry for `np.sort`" in markdown
+    assert {"np.polyval", "np.gcd.reduce", "the primitive Novel"} <= set(report["missing"])
+    assert "no entry for np.polyval" in text and "no entry for `np.polyval`" in markdown
 
 
 def test_only_what_an_entry_itself_runs_is_covered():

@@ -199,7 +199,7 @@ def test_a_fork_waits_for_the_runtime_that_is_being_built(run_python):
     script = """
 import os, threading, numpy as np, refcomp as rc
 try:
-    rc.compile(lambda x: np.linalg.svd(x))(np.ones((2, 2)))
+    rc.compile(lambda x: np.linalg.eig(x))(np.ones((2, 2)))
 except rc.RefcompError:
     pass
 if os.fork() == 0:

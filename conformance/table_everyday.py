@@ -1,0 +1,74 @@
+"""The table's NumPy functions that are written in others, or that call a library."""
+
+from conformance import operands as data
+from conformance.dtypes import DTYPES, FULL_FLOATS, KINDS
+from conformance.operands import ROW, arrays
+from conformance.ops import Op
+from conformance.table import LOG_OF_SUM, MEAN, VARIANCE, one, product, small, specials
+from conformance.tolerance import EXACT, EXACT_BUT_ZEROS, Tolerance
+
+# Sums of rounded terms, which may cancel.
+ROUNDED = Tolerance(ulps=16, floor=4, signed_zeros=False)
+
+vector = arrays((ROW,), fill=data.small)
+knots = arrays((ROW,), (5,), fill=data.small)
+square = arrays((6, 6), fill=data.small)
+_WELL = "a = x + 99 * np.eye(len(x), dtype=x.dtype); "
+
+
+def moving(code: str, operands: data.Operands = one) -> Op:
+    return Op(code, operands, EXACT, DTYPES, KINDS[:1], needs_axis=True)
+
+
+def of_floats(code: str, operands: data.Operands, tolerance: Tolerance = EXACT_BUT_ZEROS) -> Op:
+    return Op(code, operands, tolerance, FULL_FLOATS, KINDS[:1], needs_axis=True)
+
+
+REARRANGING = (
+    moving("np.roll(x, 5), np.roll(x, (1, -2), (0, 1)), np.tile(x, (2, 2))"),
+    moving("np.repeat(x, 2, 0), x.repeat(3), np.meshgrid(x[:2, :2], x[:1])"),
+    moving("np.pad(x, (1, 2)), np.pad(x, ((0, 0), (2, 9)), 'reflect')"),
+    moving("np.triu(x), np.tril(x, 2), np.diag(x, 1), np.diag(x[:1].ravel(), -1)"),
+    moving("np.diagonal(x), x.diagonal(-1), np.lib.stride_tricks.sliding_window_view(x, 1, 1)"),
+    moving("np.lib.stride_tricks.sliding_window_view(x, (2, 3)).copy()"),
+    of_floats("np.kron(x[:2, :3], x), np.trace(x), x.trace(1)", small),
+)
+
+SEQUENCES = (
+    moving("np.diff(x), np.diff(x, 2, 0)", small),
+    of_floats("np.linspace(x.max(), x.min() - 1, 9)", small, ROUNDED),
+    of_floats("np.convolve(x, y), np.correlate(x, y, 'same')", product((ROW,), (5,))),
+    Op("np.interp(x / 4, np.arange(-2, 3), y)", knots, EXACT_BUT_ZEROS, FULL_FLOATS, KINDS[:1]),
+    of_floats(
+        "np.sort(x), np.argsort(x, 0, 'stable'), x.argsort(stable=True), (+x).sort()", specials
+    ),
+    of_floats("s = np.unique(x); np.searchsorted(s, x), s.searchsorted(x, 'right')", specials),
+    of_floats("np.histogram(x, 8, (-4, 4)), np.bincount(abs(x).astype(int))", vector),
+)
+
+STATISTICS = (
+    of_floats("np.nansum(x, 0), np.nanmax(x, 0), np.nanmin(x, 1), np.nancumsum(x, 0)", specials),
+    of_floats("np.nanprod(x[:3], 0), np.nancumprod(x[:3], 0)", specials),
+    of_floats("np.nanargmax(x, 1), np.nanargmin(x, 1)", specials),
+    of_floats(
+        "np.nanmean(x, 0), np.average(x, 0), np.median(x, 0), np.nanmedian(x, 1)", specials, MEAN
+    ),
+    of_floats("np.nanvar(x, 1), np.nanstd(x, 1)", specials, VARIANCE),
+    of_floats("np.cov(x), np.corrcoef(x)", small, ROUNDED),
+    of_floats("np.isclose(x, x[::-1], atol=1), np.allclose(x, x)", specials),
+)
+
+ALGEBRA = (
+    of_floats("np.einsum('ij,kj,kl', x, x, x), np.einsum('ii->', x)", square),
+    of_floats("np.linalg.norm(x, axis=1), np.linalg.norm(x)", small, VARIANCE),
+    of_floats("np.linalg.matrix_power(x, 3)", square),
+    of_floats(_WELL + "np.linalg.solve(a, x), np.linalg.inv(a), np.linalg.cholesky(a)", square),
+    of_floats(_WELL + "np.linalg.det(a), np.linalg.slogdet(a), np.linalg.pinv(a)", square),
+    of_floats(
+        "np.linalg.eigh(x), np.linalg.eigvalsh(x), np.linalg.qr(x), np.linalg.svd(x)", square
+    ),
+    of_floats("scipy.special.expit(x), scipy.special.log_expit(x)", specials, VARIANCE),
+    of_floats("scipy.special.logit(x / 16 + 0.5)", small, VARIANCE),
+    of_floats("scipy.special.softmax(x, 1)", small, VARIANCE),
+    of_floats("scipy.special.logsumexp(x, 1), scipy.special.log_softmax(x, 1)", small, LOG_OF_SUM),
+)
