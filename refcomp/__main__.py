@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import argparse
+import os
 import platform
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
+from unittest import mock
 
 import numpy as np
 
 import refcomp as rc
 from refcomp.emitter import find_emitter
+from refcomp.runtime import cache
 from refcomp.runtime.cache import local, remote, settings
 from refcomp.runtime.cache.stores import Folder, Item, Store
 
@@ -80,9 +83,26 @@ def _probe(x: Any) -> Any:
 
 def _back_end(name: str) -> Rows:
     yield from find_emitter(name).describe().items()  # type: ignore[attr-defined]
-    if not np.array_equal(rc.compile(_probe, backend=name)(x := np.arange(99.0)), _probe(x)):
+    with mock.patch.dict(os.environ, REFCOMP_CACHE_OFF="all", REFCOMP_REMOTE_CACHE_OFF="all"):
+        found = rc.compile(_probe, backend=name)(x := np.arange(99.0))
+    if not np.array_equal(found, _probe(x)):
         raise rc.RefcompError("A compiled function gives a wrong result.", "Please report it.")
     yield "  a test", "compiles and runs"
+
+
+def _round_trip(store: Store) -> list[Item]:
+    store.put(name := f"{cache.key(os.urandom(8))}.times", b"")
+    store.get(name)
+    store.remove([name])
+    return []
+
+
+def _writing() -> Rows:
+    if chosen := local.trusted():
+        _round_trip(chosen)
+    if far := remote.current():
+        _ask(far, _round_trip)
+    yield "  a test", "each cache takes an entry"
 
 
 def _versions() -> Rows:
@@ -119,6 +139,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         outcomes += [_show(_versions()), _show(_back_end("c"), "compiler")]
         _show(_back_end("triton"), "no GPU")  # which is no fault
     outcomes += [_show(_local_rows()), _show(_remote_rows())]
+    if given.command == "doctor" and all(outcomes[-2:]):
+        outcomes.append(_show(_writing()))
     return int(not all(outcomes))
 
 

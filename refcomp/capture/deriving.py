@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from refcomp.capture.op_rules import rules_traced_by
 from refcomp.events import stage
-from refcomp.ir.graph import Graph
+from refcomp.ir.graph import Graph, all_nodes
 from refcomp.passes.simplify import simplify
 from refcomp.transforms.jvp import jvp
 from refcomp.transforms.partition import Partition, partition
@@ -33,8 +33,12 @@ def partitioned(
 
     if budget.key is None:
         tracer.strategy.unkeyed = "its activation_memory_budget_solver has no `cache_key`"
+    # A solver of the user's sees the names, which a key otherwise leaves out.
+    made = (x for node in all_nodes(graph.nodes) for x in node.results)
+    names = [x.name for x in (*graph.inputs, *made)] if callable(budget.solver) else []
+    settings = "vjp", inputs, outputs, budget.key, names
     # Whether a budget is met depends on the sizes. Without one, only the speed does.
-    return _cached(tracer, graph, ("vjp", inputs, outputs, budget.key), derive, budget.fraction < 1)
+    return _cached(tracer, graph, settings, derive, budget.fraction < 1)
 
 
 def with_tangents(tracer: Tracer, graph: Graph, inputs: int, outputs: Sequence[int]) -> Graph:

@@ -176,7 +176,7 @@ class Compiled(Transparent, Generic[P, R]):
         from refcomp.runtime.profile import profile
 
         captured, lowered = self._lowered(args, kwargs)
-        inputs = read([captured.sources[x] for x in lowered.graph.inputs], args, kwargs)
+        inputs, _held = read([captured.sources[x] for x in lowered.graph.inputs], args, kwargs)
         try:
             return profile(lowered, inputs, compile)
         except RefcompError as error:

@@ -57,10 +57,10 @@ def _replay_after_error(before_run: Script, device: str | None, variables: dict[
 
 
 def read(sources: Sequence[Source], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Their values in this call."""
+    """Their values in this call, and what must stay alive while those are used."""
     script = Script()
     names = ", ".join(map(script.name, sources))
-    return _function(script, [*script.lines, f"return [{names}]"])(args, kwargs)
+    return _function(script, [*script.lines, f"return [{names}], locals()"])(args, kwargs)
 
 
 def failed_guard(

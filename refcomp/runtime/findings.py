@@ -42,6 +42,11 @@ def accidental_float64(captured: Capture) -> list[str]:
             cause = _called(wide) + (f" from {made[wide].location}" if wide in made else "")
             text = f"{_called(narrow)} becomes float64, because it meets {cause}"
             found.setdefault((str(node.location), cause), f"{text}  # {node.location}")
+    joins = {x.location for x in nodes if isinstance(x.op, ops.Empty) and x.op.dtype == FLOAT64}
+    for node in (x for x in nodes if isinstance(x.op, ops.Cast) and x.location in joins):
+        if node.result.dtype == FLOAT64 and is_narrow(narrow := before_promotion(node.result)):
+            text = f"{_called(narrow)} becomes float64, because it is joined to such an array"
+            found.setdefault((str(node.location), ""), f"{text}  # {node.location}")
     return list(found.values())
 
 

@@ -8,6 +8,7 @@ import signal
 import socket
 import subprocess
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -92,7 +93,7 @@ def test_a_process_killed_while_it_writes(tmp_path, folder):
     (killed := start(tmp_path / "killed.py", KILLED)).communicate()
     assert killed.returncode == -signal.SIGKILL
     assert [outcome(start(tmp_path / "next.py"))[::2] for _ in range(2)] == [(0, 0), (1, 0)]
-    (draft,) = entries(folder, ".draft-*")
+    (draft,) = entries(folder, ".refcomp-draft-*")
     os.utime(draft, (0, 0))
     stores.Cap().trim(stores.Folder(folder), 2**30)
     assert not draft.exists() and entries(folder, "*.program")
@@ -166,7 +167,7 @@ def test_16_processes_fill_one_cache(tmp_path, folder):
 def waits(monkeypatch):
     """The deadlines of the requests that failed."""
 
-    def ask(self, request, seconds=remote.PATIENCE):
+    def ask(self, request, seconds):
         try:
             return real(self, request, seconds)
         except Exception:
@@ -235,3 +236,18 @@ def test_a_redis_that_refuses_writes_is_still_read(server, move):
     with one_warning("cannot write to the remote cache"):
         assert not is_hit(np.cos)
         assert move() or is_hit()
+
+
+def test_many_slow_answers(tmp_path, monkeypatch):
+    def slowly(self, name):
+        if self._is_shared:
+            asked.append(name)
+            time.sleep(0.6)
+        return get(self, name)
+
+    get, asked = stores.Folder.get, []
+    monkeypatch.setenv("REFCOMP_REMOTE_CACHE", (tmp_path / "shared").as_uri())
+    monkeypatch.setattr(stores.Folder, "get", slowly)
+    with one_warning("TimeoutError"):
+        assert not any(map(is_hit, [np.sin, np.cos, np.tan]))
+    assert len(asked) <= 3

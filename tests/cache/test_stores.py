@@ -119,7 +119,7 @@ def test_a_shared_folder_lends_its_readers_to_the_entries(tmp_path, monkeypatch)
     shared.chmod(0o770)
     monkeypatch.setenv("REFCOMP_REMOTE_CACHE", shared.as_uri())
     is_hit()
-    assert {stat.S_IMODE(x.stat().st_mode) for x in entries(shared)} == {0o640}
+    assert {stat.S_IMODE(x.stat().st_mode) for x in entries(shared)} == {0o660}
 
 
 @pytest.mark.parametrize("theirs", ["", "another key"])
@@ -172,3 +172,17 @@ def test_the_doctor(capsys, folder, monkeypatch):
     assert all(x in said for x in ("compiler", "CPU", "GPU", "compiles and runs", str(folder)))
     monkeypatch.setenv("CC", "no-such-compiler")
     assert main(["doctor"]) == 1 and "no-such-compiler was not found" in capsys.readouterr().out
+
+
+def test_the_doctor_is_not_fooled_by_a_cache(tmp_path, monkeypatch, capsys):
+    (compiler := tmp_path / "compiler").write_text(
+        f'#!/bin/sh\n[ "$1" != --version -a -e {tmp_path}/broken ] && exit 1\nexec cc "$@"\n'
+    )
+    compiler.chmod(0o755)
+    monkeypatch.setenv("CC", str(compiler))
+    assert main(["doctor"]) == 0
+    (tmp_path / "broken").touch()
+    assert main(["doctor"]) == 1
+    monkeypatch.delenv("CC")
+    monkeypatch.setenv("REFCOMP_REMOTE_CACHE", (compiler / "shared").as_uri())
+    assert main(["doctor"]) == 1 and "cannot be used" in capsys.readouterr().out

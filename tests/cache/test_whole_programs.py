@@ -233,3 +233,19 @@ print(f.stats.cache_hits, graphs, int("triton" in sys.modules), int(1e6 * abs(fo
         *cold[3:],
     )
     assert "time candidates" not in stages_in(tmp_path / "trace")
+
+
+def test_a_solver_that_goes_by_names(tmp_path):
+    def solver(candidates, budget_bytes):
+        return [x for x in candidates if x.name == "kept"][:1]
+
+    solver.cache_key, saved = "by name", []
+    for name in ("kept", "other"):
+        text = f"def f(x):\n {name} = x @ x\n return np.sin(np.sin({name}) @ x).sum()"
+        (file := tmp_path / f"{name}.py").write_text(text)
+        f = defined(text, str(file))
+        compiled = rc.compile(
+            f, activation_memory_budget=0.7, activation_memory_budget_solver=solver
+        )
+        saved.append(rc.vjp(compiled, np.eye(32))[1].saved_bytes)
+    assert saved == [8 * 32 * 32, 0]

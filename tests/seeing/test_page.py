@@ -32,6 +32,7 @@ def explained(backend="c"):
         (lambda x: x + np.zeros(64), 1),
         (lambda x: x * np.arange(64), 1),
         (lambda x: x @ np.eye(64), 1),
+        (lambda x: np.concatenate([x, np.zeros((1, 64))]), 1),
         (lambda x: np.where(x > 0, x, np.ones(64)), 1),
         (rc.grad(lambda x: (x * np.ones(64)).var()), 1),
         (lambda x: x / 2**0.5 + 1, 0),

@@ -65,3 +65,9 @@ def test_methods_transforms_and_other_back_ends(install):
         assert f.profile(np.ones(999)).kernels[0].seconds > 0
     with pytest.raises(rc.RefcompError, match="no kernels to time"):
         rc.compile(np.sin, backend="numpy").profile(np.ones(9))
+
+
+def test_a_function_that_draws_is_run_once():
+    ours, theirs = np.random.default_rng(0), np.random.default_rng(0)
+    assert rc.compile(lambda x, rng: x + rng.random(999)).profile(np.ones(999), ours).kernels
+    assert ours.random() == theirs.random(1000)[-1]

@@ -22,8 +22,10 @@ from refcomp.runtime.cache.stores import Cap, Folder, Store
 
 T = TypeVar("T")
 
-PATIENCE = 1.2  # seconds, for one request
-_REST = 600  # seconds after a failure, in which the store is left alone
+# In seconds. A request may take the first two, but those of one period share the second.
+_PROMPT, PATIENCE = 0.1, 1.2
+_REST = 600  # that period, and the time after a failure in which the store is left alone
+_BYTES_A_SECOND = 10e6  # at which a large entry still counts as prompt
 _TRIMMING = 0.3  # seconds that are waited for it, after which it goes on in the background
 
 _ADDRESS = re.compile(r"(rediss?://)(?:[^/?#]*@)?([\w.-]*|\[[0-9a-f:]+\])(:\d+)?(/\d*)?(\?[^@]*)?")
@@ -32,7 +34,7 @@ _ADDRESS = re.compile(r"(rediss?://)(?:[^/?#]*@)?([\w.-]*|\[[0-9a-f:]+\])(:\d+)?
 class Remote:
     def __init__(self, address: str) -> None:
         self._address, self._cap = address, Cap()
-        self._reads_from = self._writes_from = 0.0
+        self._reads_from = self._writes_from = self._period_ends = self._delay = 0.0
         if found := _ADDRESS.fullmatch(address):
             self.shown = "".join(filter(None, found.groups()[:4]))
         elif re.match("file://(localhost)?/", address):
@@ -57,7 +59,7 @@ class Remote:
     def get(self, name: str) -> bytes | None:
         if time.monotonic() >= self._reads_from:
             try:
-                return self.ask(lambda store: store.get(name))
+                return self._in_time(lambda store: store.get(name))
             except Exception as error:
                 self._reads_from = self._writes_from = time.monotonic() + _REST
                 self._warn("read", error)
@@ -68,7 +70,7 @@ class Remote:
         if time.monotonic() < self._writes_from:
             return
         try:
-            self.ask(lambda store: store.put(name, data))
+            self._in_time(lambda store: store.put(name, data), data)
         except Exception as error:
             self._writes_from = time.monotonic() + _REST
             if re.search("Timeout|Connection", type(error).__name__):  # or it may still be read
@@ -78,7 +80,17 @@ class Remote:
             with contextlib.suppress(Exception):
                 self.ask(lambda store: self._cap.trim(store, most), _TRIMMING)
 
-    def ask(self, request: Callable[[Store], T], seconds: float = PATIENCE) -> T:
+    def _in_time(self, request: Callable[[Store], bytes | None], sent: bytes = b"") -> bytes | None:
+        """Many slow answers are a failure too."""
+        _ = self.store  # importing its client is no fault of the store's
+        if (start := time.monotonic()) > self._period_ends:
+            self._period_ends, self._delay = start + _REST, 0.0
+        found = self.ask(request, _PROMPT + max(PATIENCE - self._delay, 0))
+        allowed = _PROMPT + len(found or sent) / _BYTES_A_SECOND
+        self._delay += max(time.monotonic() - start - allowed, 0)
+        return found
+
+    def ask(self, request: Callable[[Store], T], seconds: float) -> T:
         """In a thread, since no timeout covers a name server, a hung mount or a trickle."""
         store, outcome = self.store, list[Any]()
 

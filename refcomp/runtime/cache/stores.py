@@ -15,7 +15,7 @@ from typing import NamedTuple, Protocol
 
 # A store may be shared with other things, so nothing else is ever listed or removed.
 ENTRY = re.compile(r"[0-9a-f]{40}(-[0-9a-f]+)?\.(program|gradient|so|width|kernel|spirv|times)")
-DRAFT, WORKSHOP, TRITON = ".draft-", ".build-", "triton"
+DRAFT, WORKSHOP, TRITON = ".refcomp-draft-", ".refcomp-build-", "triton"
 _ABANDONED = 3600  # seconds after which a draft or a workshop is taken for a killed process's
 
 
@@ -60,11 +60,18 @@ class Folder:
             with open(descriptor, "wb") as file:
                 file.write(data)
             if self._is_shared:
-                os.chmod(draft, 0o600 | self.path.stat().st_mode & 0o044)
+                self._share(draft)
             os.replace(draft, self.path / name)
         except BaseException:
             Path(draft).unlink(missing_ok=True)
             raise
+
+    def _share(self, file: str) -> None:
+        """Whoever could replace it may also write to it, which marking it as used needs."""
+        status = self.path.stat()
+        with contextlib.suppress(OSError):
+            os.chown(file, -1, status.st_gid)
+        os.chmod(file, 0o600 | status.st_mode & (0o044 if status.st_mode & stat.S_ISVTX else 0o066))
 
     def items(self) -> list[Item]:
         """Triton's own cache is among them, and so is what killed processes have left."""
@@ -72,7 +79,7 @@ class Folder:
         found = self._items(filter(ENTRY.fullmatch, names))
         found += self._items(
             f"{TRITON}/{name}"
-            for name in _listing(self.path / TRITON)
+            for name in (_listing(self.path / TRITON) if (self.path / TRITON).is_dir() else ())
             if re.fullmatch(r"[A-Z2-7]{52}", name) and not self._is_shared
         )
         left = self._items(name for name in names if name.startswith((DRAFT, WORKSHOP)))
@@ -98,7 +105,7 @@ class Folder:
 def _listing(path: Path) -> list[str]:
     try:
         return os.listdir(path)
-    except (FileNotFoundError, NotADirectoryError):
+    except FileNotFoundError:
         return []
 
 

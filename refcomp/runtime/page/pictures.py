@@ -10,7 +10,7 @@ from refcomp.ir import ops
 from refcomp.runtime.page.listings import Linker
 from refcomp.schedule.loops import Apply, Buffer, Combining, Role, statements
 from refcomp.schedule.memory_plan import lifetimes
-from refcomp.schedule.program import Launch, Program, Repeat, all_steps
+from refcomp.schedule.program import Allocate, Launch, Program, Repeat, all_steps
 from refcomp.schedule.traffic import Work, accesses, as_traced, lines_of, title_of
 from refcomp.shapes.affine import Size
 from refcomp.shapes.guesses import typical
@@ -109,7 +109,9 @@ def _shortened(text: str) -> str:
 def memory_over_time(program: Program, linker: Linker) -> str:
     """A bar for each step, as high as the temporaries that are alive in it."""
     steps, spans = list(all_steps(program.steps)), lifetimes(program.steps)
-    spans |= dict.fromkeys(program.growing, (0, len(steps)))
+    for k, step in enumerate(steps):  # one that grows is kept to the end
+        if isinstance(step, Allocate) and step.buffer.role is Role.TEMPORARY:
+            spans.setdefault(step.buffer, (k, len(steps)))
     changes = [0] * (len(steps) + 2)
     for buffer, (first, last) in spans.items():
         changes[first] += (nbytes := _number(buffer.size) * buffer.dtype.itemsize)
