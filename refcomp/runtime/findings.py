@@ -44,8 +44,8 @@ def accidental_float64(captured: Capture) -> list[str]:
             found.setdefault((str(node.location), cause), f"{text}  # {node.location}")
     joins = {x.location for x in nodes if isinstance(x.op, ops.Empty) and x.op.dtype == FLOAT64}
     for node in (x for x in nodes if isinstance(x.op, ops.Cast) and x.location in joins):
-        if node.result.dtype == FLOAT64 and is_narrow(narrow := before_promotion(node.result)):
-            text = f"{_called(narrow)} becomes float64, because it is joined to such an array"
+        if node.result.dtype == FLOAT64 and is_narrow(piece := before_promotion(node.result)):
+            text = f"{_called(piece)} becomes float64, because it is joined to such an array"
             found.setdefault((str(node.location), ""), f"{text}  # {node.location}")
     return list(found.values())
 
