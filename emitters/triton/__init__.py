@@ -24,8 +24,7 @@ from refcomp.emitter import Executable, KernelText, Module, Options
 from refcomp.errors import RefcompError
 from refcomp.ir.graph import Graph
 from refcomp.runtime.clocks import Clocks, on_the_host
-from refcomp.runtime.cuda import cublas
-from refcomp.runtime.cuda.driver import gpu
+from refcomp.runtime.cuda import cublas, driver
 from refcomp.runtime.cuda.graphs import Replay
 from refcomp.runtime.cuda.timing import seconds_once
 from refcomp.runtime.devices import synchronize
@@ -207,5 +206,5 @@ def describe() -> dict[str, str]:
     found = {"Triton": metadata.version("triton-xpu" if where == "xpu" else "triton")}
     if where == "cuda":
         found["cuBLAS"] = "in use" if cublas.is_wanted() and cublas.library() else "not in use"
-        return {"GPU": f"{gpu().name}, sm_{gpu().capability}", **found}
+        return {"GPU": f"{driver.gpu().name}, sm_{driver.gpu().capability}", **found}
     return {"GPU": str(xpu_device()) if where == "xpu" else "Triton's interpreter", **found}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from importlib.util import find_spec
 from typing import Any
 
 from refcomp.capture.intrinsics import INTRINSICS
@@ -38,7 +39,9 @@ def create_block_mask(
 
 
 def block_tables(mask_mod: Function, shape: Any, block_size: int) -> Any:
-    return implicitly_compiled(block_tables, mask_mod)(mask_mod, shape, block_size)
+    # No argument says where the mask will be used, and a GPU's user need not have the C back end.
+    backend = "triton" if find_spec("triton") and not find_spec("cffi") else "auto"
+    return implicitly_compiled(block_tables, mask_mod, backend=backend)(mask_mod, shape, block_size)
 
 
 def flex_attention(

@@ -92,11 +92,13 @@ def _plain() -> Compiled[..., Any]:
     return Compiled(call_first, "auto", Options(), is_implicit=True)
 
 
-def implicitly_compiled(function: Function, *others: Any) -> Compiled[..., Any]:
+def implicitly_compiled(
+    function: Function, *others: Any, backend: str = "auto"
+) -> Compiled[..., Any]:
     """For a function that has no plain form. There is one for each code of the `others`."""
     table = _implicit.setdefault(function, {})
     if (key := tuple(getattr(x, "__code__", type(x)) for x in others)) not in table:
-        table[key] = Compiled(function, "auto", Options(), is_implicit=True)
+        table[key] = Compiled(function, backend, Options(), is_implicit=True)
     return table[key]
 
 

@@ -1,3 +1,4 @@
+import importlib.util
 import shutil
 import socket
 import subprocess
@@ -13,7 +14,8 @@ from refcomp.runtime.cache import notices, remote
 @pytest.fixture(scope="session")
 def with_runtime():
     """Built once in a process, so it would be in the first test's cache and in no other."""
-    rc.compile(lambda x: -x)(np.ones(1))
+    if importlib.util.find_spec("cffi"):
+        rc.compile(lambda x: -x)(np.ones(1))
 
 
 @pytest.fixture(autouse=True)
