@@ -26,6 +26,7 @@ SECTIONS = {
     "Sequences and sorting": table_everyday.SEQUENCES,
     "Statistics": table_everyday.STATISTICS,
     "Linear algebra and SciPy": table_everyday.ALGEBRA,
+    "Complex numbers": table_everyday.COMPLEX,
     "Python's control flow": table_control.PYTHON,
     "Higher-order ops": table_control.HIGHER_ORDER,
     "Symbolic sizes": table_sizes.SYMBOLIC,

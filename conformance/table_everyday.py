@@ -72,3 +72,21 @@ ALGEBRA = (
     of_floats("scipy.special.softmax(x, 1)", small, VARIANCE),
     of_floats("scipy.special.logsumexp(x, 1), scipy.special.log_softmax(x, 1)", small, LOG_OF_SUM),
 )
+
+_COMPLEX = "c = (x + 1j * x[::-1]) / 8; "
+COMPLEX = (
+    of_floats(_COMPLEX + "c * c.conj() - c, c @ c.T, c.sum(0), np.cumsum(c, 1), c == c.T", square),
+    of_floats(_COMPLEX + "c[[0, 2]], c[::-2].T, np.where(x > 0, c, 2j), c.max(0), c * x", square),
+    of_floats(_COMPLEX + "c.imag[1:] *= 2; c.real = x; c, np.real(c), np.imag(c[0])", square),
+    of_floats(_COMPLEX + "np.isreal(c), np.iscomplex(c), np.ndarray(x.shape, c.dtype)[:0]", square),
+    of_floats(_COMPLEX + "abs(c), np.angle(c + 2)", small, ROUNDED),
+    of_floats(_COMPLEX + "c / (c + 3), c**3, np.exp(c), np.log(c + 2), np.sqrt(c)", small, ROUNDED),
+    *(
+        of_floats(_COMPLEX + ", ".join(f"np.fft.{call}" for call in calls.split()), square)
+        for calls in (
+            "fft(c) ifft(c,4) fft2(c) ifft2(c) fftn(c) ifftn(c) fftshift(c) ifftshift(c)",
+            "rfft(x) irfft(c) rfft2(x) irfft2(c) rfftn(x) irfftn(c) hfft(c) ihfft(x)",
+        )
+    ),
+    of_floats("np.fft.fftfreq(8, x.max()), np.fft.rfftfreq(8, x.max())", square),
+)

@@ -39,6 +39,9 @@ def first_difference(
     with np.errstate(all="ignore"):
         if is_float(expected.dtype):
             wrong = ~_floats_agree(expected, actual, tolerance, precise)
+        elif expected.dtype.kind == "c":
+            wrong = ~_floats_agree(expected.real, actual.real, tolerance, None)
+            wrong |= ~_floats_agree(expected.imag, actual.imag, tolerance, None)
         else:
             wrong = np.asarray(expected != actual)
     if not wrong.any():

@@ -80,6 +80,7 @@ class Emitter(Protocol):
 
     With a third, `DYNAMIC = True`, it takes symbolic sizes, `Cond`, `Loop` and `AssociativeScan`.
     Without it, sizes are specialised and loops unrolled, and what cannot be is unsupported.
+    With `COMPLEX = True` it takes complex values, which otherwise reach it as real ones.
     A function `warm_up`, if there is one, is called before each function is traced.
 
     Whole programs are cached for one that has `identity(devices)`, a string that changes whenever

@@ -1,6 +1,7 @@
 """What most tests do: call a function plain and compiled, and compare."""
 
 import copy
+import warnings
 
 import numpy as np
 import pytest
@@ -35,3 +36,32 @@ def refusal(function, *args, backend="numpy", **options):
     assert [x.tobytes() for x in args if isinstance(x, np.ndarray)] == before
     assert caught.value.advice
     return caught.value
+
+
+def outcome(function, given):
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return function(*given), given
+    except Exception as error:
+        return error
+
+
+def assert_alike(found, wanted, tolerance):
+    """`tolerance` is a share of the largest element, for each width of float."""
+    if isinstance(wanted, Exception) or isinstance(found, Exception):
+        assert type(found) is type(wanted), [x for x in (found, wanted) if isinstance(x, Exception)]
+        return
+    assert type(found) is type(wanted)
+    if isinstance(wanted, tuple | list):
+        for x, y in zip(found, wanted, strict=True):
+            assert_alike(x, y, tolerance)
+    elif wanted is not None:
+        x, y = np.asarray(found), np.asarray(wanted)
+        share = tolerance[y.real.itemsize] if y.dtype.kind in "fc" else 0
+        finite = y[np.isfinite(y)] * 1.0
+        scale = abs(np.append(finite.real, finite.imag)).max(initial=1)
+        np.testing.assert_allclose(x, y, 0, share * scale, strict=True)
+        assert (x.flags.c_contiguous, x.flags.writeable) == (
+            y.flags.c_contiguous,
+            y.flags.writeable,
+        )

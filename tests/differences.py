@@ -24,11 +24,15 @@ def slope(function, primals, tangents):
 
 
 def like(tree, seed):
-    return tree_map(lambda x: smooth(*np.shape(x), seed=seed), tree)
+    def drawn(x):
+        re, im = (smooth(*np.shape(x), seed=seed + k) for k in (0, 100))
+        return re + 1j * im if np.iscomplexobj(x) else re
+
+    return tree_map(drawn, tree)
 
 
 def inner(a, b):
-    return sum(np.sum(x * y) for x, y in zip(tree_leaves(a), tree_leaves(b), strict=True))
+    return sum(np.sum(x * y).real for x, y in zip(tree_leaves(a), tree_leaves(b), strict=True))
 
 
 def assert_close(found, wanted, tolerance=1e-6):

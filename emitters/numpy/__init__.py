@@ -22,7 +22,7 @@ from refcomp.shapes.affine import Variable, evaluate
 T = TypeVar("T")
 
 DEVICES = ("cpu",)
-DYNAMIC = True
+DYNAMIC = COMPLEX = True
 
 
 def emit(graph: Graph, options: Options) -> Module:

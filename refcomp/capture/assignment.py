@@ -15,6 +15,7 @@ from refcomp.capture.attributes import (
 from refcomp.capture.objects import MISSING, Function, Handle, Instance
 from refcomp.capture.targets import Holder, cannot_replay
 from refcomp.errors import RefcompError
+from refcomp.ir.types import Kind
 from refcomp.numpy_api.traced import Traced
 
 if TYPE_CHECKING:
@@ -30,7 +31,7 @@ def set_attribute(tracer: Tracer, owner: Any, name: str, value: Any, raw: bool =
     """`owner.name = value`; MISSING deletes. `raw` is for `object.__setattr__`."""
     match owner:
         case Traced():
-            raise RefcompError(f"An array's .{name} cannot be assigned to.", "Make a new array.")
+            _of_array(tracer, owner, name, value)
         case Instance():
             _of_instance(tracer, owner, name, value, raw)
         case Handle() if isinstance(owner._target, type):
@@ -45,6 +46,20 @@ def set_attribute(tracer: Tracer, owner: Any, name: str, value: Any, raw: bool =
             raise RefcompError(
                 f"The .{name} of a {kind} cannot be assigned to.", "Do that outside."
             )
+
+
+def _of_array(tracer: Tracer, x: Traced, name: str, value: Any) -> None:
+    is_settable = x.kind is Kind.ARRAY and value is not MISSING
+    if is_settable and name in ("real", "imag"):
+        setattr(x.miniature().copy(), name, 0)
+        tracer.attribute(x, name)[...] = value
+    elif is_settable and name == "shape" and x.term.value in tracer.recorder.regions[-1].defined:
+        view = tracer.attribute(x, "reshape")(value)
+        if view.storage is not x.storage or (x.storage.is_input and not x.is_view):
+            raise RefcompError("This shape needs a copy of the array.", "Use reshape.")
+        x.become(view)
+    else:
+        raise RefcompError(f"This array's .{name} cannot be assigned to.", "Make a new array.")
 
 
 def _of_instance(tracer: Tracer, owner: Instance, name: str, value: Any, raw: bool) -> None:

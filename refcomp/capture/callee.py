@@ -75,7 +75,7 @@ class Python(Callee):
         if x is None and like is None:
             return []
         if type(like) is Slot and (
-            type(x) is np.ndarray or isinstance(x, np.generic | int | float)
+            type(x) is np.ndarray or isinstance(x, np.generic | int | float | complex)
         ):
             return [np.asarray(x)]
         if type(like) is Inner and type(x) is like.cls and (found := trees.opened(x)):

@@ -20,6 +20,7 @@ from refcomp.ir.layout import Layout
 from refcomp.ir.ops.calls import Callee, Order, Slot, Unknown
 from refcomp.ir.terms import Term
 from refcomp.ir.types import BOOL, INT64, Kind, Type
+from refcomp.numpy_api.complex_parts import Part
 from refcomp.numpy_api.recorder import Recorder
 from refcomp.numpy_api.traced import StaleCopy, Traced, integer, new, require_supported, size_of
 from refcomp.shapes.affine import GREATEST, Affine, Size, Variable
@@ -166,7 +167,7 @@ def _writable(x: Traced, arguments: list[Traced]) -> Traced:
     if not x.is_writeable():
         raise ValueError("assignment destination is read-only")
     others = [y.storage for y in arguments if y.kind is Kind.ARRAY]
-    is_chosen = isinstance(x.storage, Chosen)
+    is_chosen = isinstance(x.storage, Chosen | Part)
     if not x.storage.aliases.isdisjoint(others) or (is_chosen and others.count(x.storage) > 1):
         raise StaleCopy("writes to")
     return snapshot(x) if is_chosen else x

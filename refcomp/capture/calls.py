@@ -36,7 +36,7 @@ Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
 
 # These touch nothing but their arguments, and those only through Python's protocols.
-_PURE_NAMES = """abs all any ascii bin bool chr complex dict divmod enumerate filter format
+_PURE_NAMES = """abs all any ascii bin bool chr dict divmod enumerate filter format
     frozenset hash hex iter len list map max min next oct ord pow range repr reversed set slice
     sorted str tuple zip"""
 _PURE = {getattr(builtins, name) for name in _PURE_NAMES.split()}
@@ -140,6 +140,8 @@ def _call_fixed(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> An
         return result
     if getattr(function, "__module__", "") == "math":
         return _call_math(tracer, function, args, kwargs)
+    if getattr(function, "__module__", "") == "cmath" and all(map(dispatch.is_on_host, args)):
+        return dispatch.on_host(functools.partial(function, **concrete(kwargs)), *args)
     if isinstance(function, type):
         return _construct(tracer, function, args, kwargs)
     raise _cannot_call(function)

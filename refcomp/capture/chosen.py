@@ -12,6 +12,7 @@ from typing import TypeAlias
 
 from refcomp.errors import RefcompError
 from refcomp.ir.steps import Slice, Steps, extend, view_layout
+from refcomp.numpy_api.complex_parts import Part
 from refcomp.numpy_api.recorder import Region
 from refcomp.numpy_api.traced import StaleCopy, Storage, Traced
 from refcomp.shapes.affine import Size
@@ -62,7 +63,7 @@ def links_of(x: Traced) -> tuple[dict[Link, Size], bool]:
     if storage.is_input:
         return {(storage, x.steps): 1}, False
     if not isinstance(storage, Chosen):
-        return {}, False
+        return {}, isinstance(storage, Part) and any(x.is_input for x in storage.aliases)
     if not x.steps:
         return storage.links, storage.is_loose
     found = {(link[0], through_link(link, x)): flag for link, flag in storage.links.items()}

@@ -115,8 +115,8 @@ def _are_same(a: Any, b: Any) -> bool:
 
 
 def as_number(tracer: Tracer, x: Any) -> Traced | None:
-    is_plain = type(x) in (bool, float) or (type(x) is int and LEAST <= x <= GREATEST)
-    if is_plain or (isinstance(x, np.generic) and x.dtype.kind not in "cSUMm"):
+    is_plain = type(x) in (bool, float, complex) or (type(x) is int and LEAST <= x <= GREATEST)
+    if is_plain or (isinstance(x, np.generic) and x.dtype.kind not in "SUMm"):
         return operand(tracer.recorder, x)
     return x if isinstance(x, Traced) else None
 

@@ -37,7 +37,7 @@ from refcomp.ir.cloning import Cloner
 from refcomp.ir.graph import Graph, Node, Op, Value, all_nodes
 from refcomp.ir.layout import Layout
 from refcomp.ir.terms import Term, retyped
-from refcomp.ir.types import Kind, Type, is_float
+from refcomp.ir.types import Kind, Type, is_float, is_inexact
 from refcomp.numpy_api.broadcasting import are_equal
 from refcomp.numpy_api.recorder import Region
 from refcomp.numpy_api.traced import (
@@ -64,7 +64,7 @@ def _floats(tracer: Tracer, tree: Any, name: str) -> list[Traced]:
     if (found := opened(tracer, tree, floats=True)) is not None:
         parts = found[1].items()
         return [x for key, part in parts for x in _floats(tracer, part, f"{name}[{key!r}]")]
-    if not is_float((leaf := operand(tracer.recorder, tree)).dtype):
+    if not is_inexact((leaf := operand(tracer.recorder, tree)).dtype):
         raise RefcompError(
             f"{name} has dtype {leaf.dtype}, and only floats have derivatives.",
             "Convert it to a float, or leave it out of what is differentiated.",
@@ -115,7 +115,7 @@ def _pulled(
 ) -> tuple[list[Any], TracedPullback]:
     """Run the forward pass. `result` is the part of its result that is given a cotangent."""
     recorder, graph = tracer.recorder, inner.graph
-    places = {id(x): k for k, x in enumerate(inner.leaves) if is_float(x.dtype)}
+    places = {id(x): k for k, x in enumerate(inner.leaves) if is_inexact(x.dtype)}
     outputs = [places[id(x)] for x in flatten(tracer, result)[0] if id(x) in places]
     parts = partitioned(tracer, graph, len(inner.originals), outputs, _budget_for(tracer, fn))
     tracer.partitions.append(parts.report)
@@ -275,7 +275,7 @@ def gradient(tracer: Tracer, fn: Any, settings: Any, /, *args: Any, **kwargs: An
 
 
 def _scalar(tracer: Tracer, result: Any) -> Any:
-    is_number = isinstance(result, Traced | int | float | np.generic)
+    is_number = isinstance(result, Traced | int | float | complex | np.generic)
     x = operand(tracer.recorder, result) if is_number else None
     if x is None or x.sizes or not is_float(x.dtype):
         what = f"a {tracer.type_of(result).__name__}" if x is None else f"{x.dtype}{list(x.sizes)}"
@@ -297,7 +297,7 @@ def jvp(tracer: Tracer, fn: Any, settings: Any, /, primals: Any, tangents: Any) 
         _fitted(tracer, x, like, Cloner(), "A tangent", "its primal").value
         for (x, _), like in zip(pairs, graph.inputs)
     ]
-    floats = [k for k, x in enumerate(inner.leaves) if is_float(x.dtype)]
+    floats = [k for k, x in enumerate(inner.leaves) if is_inexact(x.dtype)]
     extended = with_tangents(tracer, graph, len(given), floats)
     values = put_back(tracer, extended, [*inner.operands, *given])
     found = {
@@ -312,7 +312,7 @@ def jvp(tracer: Tracer, fn: Any, settings: Any, /, primals: Any, tangents: Any) 
 
 
 def _zero_like(tracer: Tracer, x: Any) -> Any:
-    if not isinstance(x, Traced | int | float | np.generic):
+    if not isinstance(x, Traced | int | float | complex | np.generic):
         return None
     like = operand(tracer.recorder, x)
     return new(like.term.constant(0).broadcast_to(like.sizes), kind=like.kind)
@@ -340,7 +340,7 @@ def _each_float(tracer: Tracer, tree: Any, function: Any) -> Any:
     require_tree(tracer, tree, "This")
     leaves, rebuild = flatten(tracer, tree)
     is_wanted = [
-        isinstance(x, Traced) and not isinstance(x, HostScalar) and is_float(x.dtype)
+        isinstance(x, Traced) and not isinstance(x, HostScalar) and is_inexact(x.dtype)
         for x in leaves
     ]
     if not any(is_wanted):

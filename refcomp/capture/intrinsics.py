@@ -23,7 +23,7 @@ from refcomp.capture.state import State
 from refcomp.capture.statements import Closure
 from refcomp.errors import RefcompError
 from refcomp.numpy_api import dispatch, integers
-from refcomp.numpy_api.python_scalars import negation, to_python, truth
+from refcomp.numpy_api.python_scalars import negation, to_complex, to_python, truth
 from refcomp.numpy_api.traced import HostScalar, Traced, concrete, integer, size_of
 from refcomp.shapes.affine import maximum, minimum
 from refcomp.trees import is_namedtuple
@@ -158,6 +158,13 @@ def _convert(function: Any, tracer: Tracer, *args: Any, **kwargs: Any) -> Any:
 
 
 INTRINSICS.update({f: functools.partial(_convert, f) for f in (float, int, round)})
+
+
+@_intrinsic(complex)
+def _complex(tracer: Tracer, *args: Any, **kwargs: Any) -> Any:
+    if kwargs or not all(map(dispatch.is_on_host, args)):
+        return to_complex(tracer.recorder, *args, **kwargs)
+    return dispatch.on_host(complex, *args)
 
 
 @_intrinsic(sum)

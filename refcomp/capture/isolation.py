@@ -17,7 +17,7 @@ from refcomp.ir.graph import Builder, Graph, Node, Value, all_nodes
 from refcomp.ir.layout import Layout
 from refcomp.ir.ops.calls import targets
 from refcomp.ir.terms import Term
-from refcomp.ir.types import Kind, Type, is_float
+from refcomp.ir.types import Kind, Type, is_inexact
 from refcomp.ir.verifier import verify_block
 from refcomp.numpy_api.recorder import Recorder, Region, Unreachable
 from refcomp.numpy_api.traced import (
@@ -175,7 +175,7 @@ def _untransformed(
         term = original.term
         if len(term.shape) > len(root.shape):
             first = term.slice(0, 0, minimum(term.shape[0], 1))
-            term = first.reduce(np.add if is_float(term.dtype) else np.bitwise_or, [0])
+            term = first.reduce(np.add if is_inexact(term.dtype) else np.bitwise_or, [0])
         recorder.add_node(ops.Copy(), [term.value], [root])
     recorder.absorb(region)
     for root, original in zip(inputs, originals):

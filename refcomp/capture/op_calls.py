@@ -11,7 +11,7 @@ from refcomp.capture.callouts import Outputs, call_python, record, spec_of
 from refcomp.capture.parts import flatten, lifted
 from refcomp.capture.patterns import of_stand_ins
 from refcomp.custom import Definition
-from refcomp.ir.types import Array, is_float
+from refcomp.ir.types import Array, is_inexact
 from refcomp.numpy_api.traced import HostScalar, Traced
 
 if TYPE_CHECKING:
@@ -62,7 +62,7 @@ def _with_rule(
     changed = {
         id(old): new
         for old, new in zip(results, marked)
-        if is_float(old.dtype) and not isinstance(old, HostScalar)
+        if is_inexact(old.dtype) and not isinstance(old, HostScalar)
     }
     leaves, rebuild = flatten(tracer, result)
     return rebuild([changed.get(id(x), x) for x in leaves])

@@ -24,7 +24,7 @@ from refcomp.ir.graph import Builder, Graph, Node, Value
 from refcomp.ir.layout import Layout
 from refcomp.ir.ops.calls import Slot
 from refcomp.ir.terms import Term, retyped
-from refcomp.ir.types import Kind, Type, is_float
+from refcomp.ir.types import Kind, Type, is_inexact
 from refcomp.numpy_api.broadcasting import are_equal
 from refcomp.numpy_api.traced import Storage, Traced, as_array, concrete, new, operand
 from refcomp.shapes.affine import Affine, Atom, Size, is_backed, variables
@@ -64,7 +64,7 @@ def pullback(callee: Python, node: Node, types: Sequence[Type]) -> Graph:
 
     def run(tracer: Tracer, given: list[Traced]) -> list[Term]:
         rest = iter(given[end:])
-        cotangents = [next(rest) if is_float(x.dtype) else None for x in given[count:end]]
+        cotangents = [next(rest) if is_inexact(x.dtype) else None for x in given[count:end]]
         results = (
             filled_for(tracer, callee.results, each) for each in (given[count:end], cotangents)
         )
@@ -75,7 +75,7 @@ def pullback(callee: Python, node: Node, types: Sequence[Type]) -> Graph:
         gradients = _by_slot(tracer, _as_tuple(callee), tuple(found), "each input")
         return [
             x.term.constant(0).broadcast_to(x.sizes)
-            if g is None or not is_float(x.dtype)
+            if g is None or not is_inexact(x.dtype)
             else _fitted(operand(tracer.recorder, g).converted(x.dtype), x, "a gradient")
             for x, g in zip(given, gradients + [None] * len(callee.unseen))
         ]

@@ -28,7 +28,7 @@ from refcomp.errors import RefcompError
 from refcomp.ir.graph import Value
 from refcomp.ir.layout import Layout
 from refcomp.ir.terms import Term
-from refcomp.ir.types import DType, Type, is_supported
+from refcomp.ir.types import DType, Type, is_complex, is_supported
 from refcomp.numpy_api.dispatch import is_numpy, is_on_host, on_host
 from refcomp.numpy_api.integers import TOO_LARGE
 from refcomp.numpy_api.traced import HostScalar, Storage, Traced, specialised
@@ -44,7 +44,7 @@ if TYPE_CHECKING:
 MAX_GUARDS = 30_000
 
 _SINGLETONS = (type(None), type(...), type(NotImplemented), bool, np.iinfo, np.finfo)
-_VALUES = (int, complex, str, bytes, range, np.str_, types.UnionType)
+_VALUES = (int, str, bytes, range, np.str_, types.UnionType)
 _LARGEST_SYMBOL = 2**61  # so that sums of a few ints need no check for overflow
 _COPIED = (list, tuple, set, frozenset)
 
@@ -186,7 +186,8 @@ class Outside:
             self.guards[condition] = Guard(condition, self.tracer.recorder.location, stage)
 
     def guard_value(self, source: Source, value: Any) -> None:
-        if isinstance(value, float | complex | np.generic) and not (value and value == value):
+        is_special = isinstance(value, float | np.generic) and not (value and value == value)
+        if is_special or isinstance(value, complex | np.complexfloating):
             # Equality tells neither the zeros apart nor a NaN from itself.
             self.guard("repr({}) == {}", source, repr(value), name=f"{source} is {value!r}")
         else:
@@ -248,7 +249,7 @@ class Outside:
             self.guard("{} is {}", source, self.origin(stand_in))
             return stand_in
         self.guard("type({}) is {}", source, cls)
-        if cls is float or (isinstance(value, np.generic) and is_supported(value.dtype)):
+        if cls in (float, complex) or (isinstance(value, np.generic) and is_supported(value.dtype)):
             return ScalarInput(self, value, source)
         if (
             cls is int
@@ -313,6 +314,8 @@ class Outside:
         layout = self.symbols.layout(array, source)
         if is_host := isinstance(array, np.ndarray):
             self.guard("{}.flags.aligned", source)
+        if is_complex(array.dtype) and not layout.is_static:
+            self.guard("{}({})", is_stepped_by_elements, source)
         device = "cpu" if is_host else array.device
         if not is_host:
             self._require_one_device(device, source)
@@ -341,7 +344,7 @@ class Outside:
             )
 
 
-_CONVERT = "Convert it with astype to bool, an integer or a float, in native byte order."
+_CONVERT = "Convert it with astype to bool, an integer, a float or a complex, in native byte order."
 
 
 def why_unusable(array: Any) -> tuple[str, str] | None:
@@ -355,7 +358,14 @@ def why_unusable(array: Any) -> tuple[str, str] | None:
         return f"has dtype {array.dtype}, which is not supported", _CONVERT
     if isinstance(array, np.ndarray) and not array.flags.aligned:
         return "is not aligned in memory", "Pass a copy of it."
+    if is_complex(array.dtype) and not is_stepped_by_elements(array):
+        return "has strides that are not whole elements", "Pass a copy of it."
     return None
+
+
+def is_stepped_by_elements(array: Any) -> bool:
+    """A complex field of a record need not be, though it is aligned."""
+    return not any(n > 1 and step % array.itemsize for n, step in zip(array.shape, array.strides))
 
 
 def is_fixed(value: Any) -> bool:

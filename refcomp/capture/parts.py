@@ -18,7 +18,7 @@ from refcomp.capture.objects import Function, Instance, Method, StandIn
 from refcomp.capture.state import reachable
 from refcomp.capture.targets import contents_of
 from refcomp.errors import RefcompError
-from refcomp.ir.types import Kind, is_float
+from refcomp.ir.types import Kind, is_inexact
 from refcomp.numpy_api.traced import HostScalar, Traced
 from refcomp.trees import is_namedtuple
 
@@ -120,7 +120,7 @@ def _holds_arrays(tracer: Tracer, tree: Any, floats: bool) -> bool:
     for x in flatten(tracer, tree)[0]:
         is_setting = isinstance(x, HostScalar) and x.kind is Kind.PYTHON
         if isinstance(x, Traced | np.generic) and not is_setting:
-            if is_float(x.dtype) or not floats:
+            if is_inexact(x.dtype) or not floats:
                 return True
     return False
 
@@ -191,7 +191,7 @@ def besides_arrays(tracer: Tracer, tree: Any) -> list[Any]:
 def require_tree(tracer: Tracer, tree: Any, what: str) -> None:
     """Computed floats that are not leaves would be passed over."""
     hidden = arrays_in(*besides_arrays(tracer, tree))
-    if any(is_float(x.dtype) and not x.storage.is_input for x in hidden):
+    if any(is_inexact(x.dtype) and not x.storage.is_input for x in hidden):
         raise RefcompError(
             f"{what} holds arrays in an object that is not a tree.",
             "Use a tuple, a dict or the fields of a dataclass, or rc.register_pytree.",

@@ -22,8 +22,9 @@ from refcomp.errors import RefcompError
 from refcomp.ir.graph import Value, map_sizes, sizes_in
 from refcomp.ir.layout import Layout
 from refcomp.ir.steps import Steps, apply_steps, is_invertible, view_layout
-from refcomp.ir.types import Kind
-from refcomp.numpy_api.traced import HostScalar, RunTimeInt, StaleCopy, Storage, Traced
+from refcomp.ir.types import Kind, part_of
+from refcomp.numpy_api.complex_parts import Part
+from refcomp.numpy_api.traced import HostScalar, RunTimeInt, StaleCopy, Storage, Traced, new
 from refcomp.shapes.affine import Affine, Size, Variable, evaluate, is_backed, is_static, variables
 from refcomp.trees import instance_with
 
@@ -106,6 +107,14 @@ class Results:
         )
 
     def _array(self, x: Traced) -> Source:
+        if isinstance(part := x.storage, Part):
+            if not (part.whole.storage.is_input or id(part.whole.storage) in self._built):
+                is_loose = any(alias.is_input for alias in part.aliases)
+                if is_loose or part.root not in self._tracer.recorder.stale:
+                    return self._view(self._base(part), x.steps) if x.steps else self._base(part)
+                return self.build(new(x.term, order=x.layout.order))  # type: ignore[no-any-return]
+            whole = self._array(part.whole)
+            return self._view(Source("{}({}, {})", (part_view, whole, part.is_imaginary)), x.steps)
         if x.storage.root in self._tracer.recorder.stale:
             raise StaleCopy("returns")
         base = self._base(x.storage)
@@ -194,3 +203,11 @@ def view_of(base: Any, steps: Steps) -> Any:
         raise RefcompError("This view of a device array would need a copy.", "Return a .copy().")
     writeable = base.writeable and is_invertible(steps)
     return base.restride(layout.offset * size, layout.shape, layout.byte_strides(size), writeable)
+
+
+def part_view(z: Any, is_imaginary: bool) -> Any:
+    if isinstance(z, np.ndarray):
+        return z.imag if is_imaginary else z.real
+    part = z.restride(is_imaginary * z.itemsize // 2, z.shape, z.strides)
+    part.dtype = part_of(z.dtype)
+    return part

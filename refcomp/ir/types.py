@@ -51,12 +51,30 @@ def is_float(dtype: DType) -> bool:
     return dtype.kind == "f" or is_bfloat16(dtype)
 
 
+def is_complex(dtype: DType) -> bool:
+    return dtype.kind == "c"
+
+
+def is_inexact(dtype: DType) -> bool:
+    """Whether it has derivatives."""
+    return dtype.kind in "fc" or is_bfloat16(dtype)
+
+
+def part_of(dtype: DType) -> DType:
+    """That of a complex number's parts. Any other dtype stays."""
+    return np.dtype(dtype.char.lower()) if is_complex(dtype) else dtype
+
+
+def complex_of(dtype: DType) -> DType:
+    return np.dtype(dtype.char.upper())
+
+
 def is_half(dtype: DType) -> bool:
     return dtype.itemsize == 2 and is_float(dtype)
 
 
 def is_supported(dtype: DType) -> bool:
-    known = dtype.char in "?bhilqBHILQefd" and dtype.isbuiltin != 2
+    known = dtype.char in "?bhilqBHILQefdFD" and dtype.isbuiltin != 2
     return (known or is_bfloat16(dtype)) and dtype.isnative
 
 

@@ -7,6 +7,7 @@ arguments, and so learns the result's dtype and memory order, or meets the error
 from refcomp.numpy_api import (  # noqa: F401 (importing a family registers it)
     creation,
     einsum,
+    fft,
     indexing,
     joining,
     linalg,

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from refcomp.errors import RefcompError
+from refcomp.ir.types import DType, is_complex
 from refcomp.numpy_api import dispatch
 from refcomp.numpy_api.recorder import Recorder
 from refcomp.numpy_api.traced import HostScalar, Lowering, Traced, as_array, lowerings, new
@@ -72,6 +73,11 @@ def composes(*functions: Any, folds: bool = True) -> Callable[[Function], Functi
 
 def unsupported(what: str, advice: str = "Leave that argument out.") -> RefcompError:
     return RefcompError(f"{what} is not supported.", advice)
+
+
+def require_real(what: str, dtype: DType) -> None:
+    if is_complex(dtype):
+        raise unsupported(f"{what} of complex numbers", "Use .real and .imag, or np.abs.")
 
 
 def along(axis: int, key: Any) -> tuple[Any, ...]:

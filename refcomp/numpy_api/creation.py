@@ -104,6 +104,11 @@ for _value, _plain, _like in (
     lowerings[_like] = functools.partial(_blank_like, _value)
 
 
+@lowers(np.ndarray)
+def ndarray(recorder: Recorder, shape: Any, dtype: Any = None, *, order: Any = None) -> Traced:
+    return _blank(None, recorder, shape, dtype, order or "C")
+
+
 @lowers(np.full)
 def full(
     recorder: Recorder, shape: Any, fill_value: Any, dtype: Any = None, order: Any = "C"

@@ -35,7 +35,16 @@ _OTHER_PURE_NAMES = """bartlett blackman broadcast_shapes diag_indices dtype fin
     triu_indices"""
 _OTHER_PURE = {getattr(np, name) for name in _OTHER_PURE_NAMES.split()}
 # Of scalars these give a scalar, as ufuncs do.
-_KEEP_SCALARS = {np.isclose, np.allclose, np.round, np.around, np.clip, np.real, np.nan_to_num}
+_KEEP_SCALARS = {
+    np.isclose,
+    np.allclose,
+    np.round,
+    np.around,
+    np.clip,
+    np.real,
+    np.imag,
+    np.nan_to_num,
+}
 _PLAIN = (bool, int, float, complex, str, bytes, range, type, np.generic, np.dtype, np.ndarray)
 
 

@@ -12,7 +12,7 @@ from refcomp.errors import RefcompError
 from refcomp.ir import ops
 from refcomp.ir.ops.reductions import COMBINERS
 from refcomp.ir.terms import Term, retyped
-from refcomp.ir.types import BOOL, INT64, Kind, is_float
+from refcomp.ir.types import BOOL, INT64, Kind, is_inexact
 from refcomp.numpy_api.broadcasting import assignable
 from refcomp.numpy_api.dispatch import on_host
 from refcomp.numpy_api.keys import (
@@ -167,7 +167,7 @@ def at(recorder: Recorder, ufunc: np.ufunc, a: Traced, indices: Any, b: Any = No
 def _converts_first(ufunc: np.ufunc, a: Traced, values: Traced) -> bool:
     """Whether the values can take the target's dtype up front. NumPy converts after each step."""
     loop = loop_dtypes(ufunc, [a, values])[0]
-    if loop == a.dtype or is_float(a.dtype):
+    if loop == a.dtype or is_inexact(a.dtype):
         return True
     known = values.concrete() if values.is_known() else None
     if a.dtype == BOOL:

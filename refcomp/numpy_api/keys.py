@@ -10,7 +10,7 @@ import numpy as np
 from refcomp.errors import RefcompError
 from refcomp.ir.steps import Reshape, Slice
 from refcomp.ir.terms import Term
-from refcomp.ir.types import BOOL, INT64, Kind, is_float
+from refcomp.ir.types import BOOL, INT64, Kind, is_inexact
 from refcomp.numpy_api.broadcasting import are_equal, assignable, broadcast_shapes, fitted
 from refcomp.numpy_api.masks import true_positions
 from refcomp.numpy_api.positions import position, sliced
@@ -60,7 +60,7 @@ def _blank(item: Any) -> Any:
 def _parse_item(recorder: Recorder, item: Any) -> Any:
     if isinstance(item, list | tuple | range | np.ndarray):
         item = as_array(recorder, item)
-        item = new(item.term.astype(INT64)) if item.count == 0 and is_float(item.dtype) else item
+        item = new(item.term.astype(INT64)) if item.count == 0 and is_inexact(item.dtype) else item
     if isinstance(item, bool | np.bool_):
         return operand(recorder, item)
     if isinstance(item, slice):
@@ -68,7 +68,7 @@ def _parse_item(recorder: Recorder, item: Any) -> Any:
     if not isinstance(item, Traced):
         item = concrete(item)
         return int(item) if isinstance(item, np.integer) else item
-    if is_float(item.dtype):
+    if is_inexact(item.dtype):
         raise IndexError("arrays used as indices must be of integer (or boolean) type")
     return item
 

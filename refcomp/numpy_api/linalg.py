@@ -10,7 +10,9 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from refcomp.custom import ArraySpec
+from refcomp.ir.types import is_complex, part_of
 from refcomp.numpy_api.broadcasting import broadcast_shapes
+from refcomp.numpy_api.complex_parts import squared_length
 from refcomp.numpy_api.composing import Namespace, composes, fresh, unsupported
 from refcomp.numpy_api.library import routine
 from refcomp.numpy_api.traced import concrete, integer, probe
@@ -22,20 +24,23 @@ Function = Callable[..., Any]
 
 def _vector_norm(x: Any, order: Any, axis: Any, keepdims: bool) -> Any:
     if order is None or order == 2:
-        return np.sqrt((x * x).sum(axis, keepdims=keepdims))
+        return np.sqrt(squared_length(x).sum(axis, keepdims=keepdims))
     if order == np.inf:
         return abs(x).max(axis, keepdims=keepdims, initial=0)
     if order == -np.inf:
         return abs(x).min(axis, keepdims=keepdims)
     if order in (0, 1):
-        return (abs(x) if order else (x != 0).astype(x.dtype)).sum(axis, keepdims=keepdims)
-    return (abs(x) ** order).sum(axis, keepdims=keepdims) ** np.reciprocal(order, dtype=x.dtype)
+        return (abs(x) if order else (x != 0).astype(part_of(x.dtype))).sum(axis, keepdims=keepdims)
+    return (abs(x) ** order).sum(axis, keepdims=keepdims) ** np.reciprocal(
+        order, dtype=part_of(x.dtype)
+    )
 
 
 @composes(np.linalg.norm)
 def norm(xp: Namespace, x: Any, ord: Any = None, axis: Any = None, keepdims: Any = False) -> Any:
     x, (order, axis, keepdims) = xp.asarray(x), concrete((ord, axis, keepdims))
-    x = x.astype(probe(np.linalg.norm, x, order, axis).dtype, copy=False)
+    dtype = probe(np.linalg.norm, x, order, axis).dtype
+    x = x if is_complex(x.dtype) else x.astype(dtype, copy=False)
     axes = tuple(range(x.ndim)) if axis is None else normalize_axis_tuple(axis, x.ndim)
     if len(axes) == 1 or order in (None, "fro", "f"):
         return _vector_norm(x, None if isinstance(order, str) else order, axes, keepdims)
@@ -78,7 +83,7 @@ def _matrices(xp: Namespace, function: Function, a: Any, *args: Any, is_square: 
 
 
 def _in_lapack(a: Any) -> Any:
-    return a if a.dtype == np.float32 else a.astype(np.float64, copy=False)
+    return a if a.dtype.char in "fFD" else a.astype(np.float64, copy=False)
 
 
 def _of_solve(inputs: Any, x: Any, g: Any) -> Any:
@@ -89,8 +94,8 @@ def _of_solve(inputs: Any, x: Any, g: Any) -> Any:
 def _of_cholesky(inputs: Any, factor: Any, g: Any) -> Any:
     """LAPACK reads only the lower triangle, so that has all of the gradient."""
     inner = np.tril(factor.mT @ g)
-    inner = inner + np.tril(inner, -1).mT
-    twice = np.linalg.solve(factor.mT, np.linalg.solve(factor.mT, inner).mT)
+    inner = (inner + inner.mT.conj()) / 2 + (np.tril(inner, -1) + np.tril(inner, -1).mT.conj()) / 2
+    twice = np.linalg.solve(factor.mT, np.linalg.solve(factor.mT, inner).mT.conj())
     return (np.tril(twice) + np.tril(twice, -1)) / 2
 
 
@@ -99,11 +104,16 @@ def _of_det(inputs: Any, det: Any, g: Any) -> Any:
 
 
 def _of_slogdet(inputs: Any, output: Any, g: Any) -> Any:
-    return g[1][..., None, None] * np.linalg.inv(inputs[0]).mT
+    weight = g[1] + 1j * (g[0] * output[0]).imag if is_complex(output[0].dtype) else g[1]
+    return weight[..., None, None] * np.linalg.inv(inputs[0]).mT
 
 
 def _cut(a: Any, axes: int, *more: Any) -> ArraySpec:
     return ArraySpec((*a.shape[: a.ndim - axes], *more), a.dtype)
+
+
+def _real(a: Any) -> ArraySpec:
+    return ArraySpec(a.shape, part_of(a.dtype))
 
 
 def _tuple_from(function: Function) -> Function:
@@ -115,10 +125,13 @@ _inv = routine("np.linalg.inv", np.linalg.inv, lambda a: a, lambda _, y, g: -y.m
 _cholesky = routine("np.linalg.cholesky", np.linalg.cholesky, lambda a: a, _of_cholesky)
 _det = routine("np.linalg.det", np.linalg.det, lambda a: _cut(a, 2), _of_det)
 _slogdet = routine(
-    "np.linalg.slogdet", _tuple_from(np.linalg.slogdet), lambda a: (_cut(a, 2),) * 2, _of_slogdet
+    "np.linalg.slogdet",
+    _tuple_from(np.linalg.slogdet),
+    lambda a: (_cut(a, 2), _real(_cut(a, 2))),
+    _of_slogdet,
 )
-_eigvalsh = routine("np.linalg.eigvalsh", np.linalg.eigvalsh, lambda a, _: _cut(a, 1))
-_eigh = routine("np.linalg.eigh", _tuple_from(np.linalg.eigh), lambda a, _: (_cut(a, 1), a))
+_eigvalsh = routine("np.linalg.eigvalsh", np.linalg.eigvalsh, lambda a, _: _real(_cut(a, 1)))
+_eigh = routine("np.linalg.eigh", _tuple_from(np.linalg.eigh), lambda a, _: (_real(_cut(a, 1)), a))
 _pinv = routine("np.linalg.pinv", np.linalg.pinv, lambda a, _: _cut(a, 2, *a.shape[:-3:-1]))
 _qr = routine(
     "np.linalg.qr",
@@ -126,12 +139,12 @@ _qr = routine(
     lambda a, mode, k: (_cut(a, 1, k), _cut(a, 2, k, a.shape[-1])),
 )
 _singular_values = routine(
-    "np.linalg.svd", lambda a, k: np.linalg.svdvals(a), lambda a, k: _cut(a, 2, k)
+    "np.linalg.svd", lambda a, k: np.linalg.svdvals(a), lambda a, k: _real(_cut(a, 2, k))
 )
 _svd = routine(
     "np.linalg.svd",
     lambda a, is_full, *_: tuple(np.linalg.svd(a, is_full)),
-    lambda a, _, m, k, n: (_cut(a, 1, m), _cut(a, 2, k), _cut(a, 2, n, a.shape[-1])),
+    lambda a, _, m, k, n: (_cut(a, 1, m), _real(_cut(a, 2, k)), _cut(a, 2, n, a.shape[-1])),
 )
 _RESULTS = np.linalg._linalg
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from refcomp.errors import RefcompError
-from refcomp.ir.types import Kind
+from refcomp.ir.types import Kind, is_complex
 from refcomp.numpy_api import integers, messages, python_scalars
 from refcomp.numpy_api.dispatch import call, is_on_host, on_host
 from refcomp.numpy_api.traced import (
@@ -93,7 +93,17 @@ def _power_shortcut(base: Traced, exponent: Traced) -> tuple[np.ufunc, list[Trac
         if is_array and is_int and on_host(operator.eq, exponent, 2):
             if (base.miniature() ** 2).dtype == np.square(base.miniature()).dtype:
                 return np.square, [base]
-        if base.dtype.kind == "f" and not is_int and on_host(operator.eq, exponent, 0.5):
+        if is_array and is_int and is_complex(base.dtype) and on_host(operator.eq, exponent, -1):
+            return np.reciprocal, [base]
+        if is_array and is_complex(base.dtype) and exponent.python_type is float:
+            if on_host(operator.eq, exponent, 0.5):
+                return np.sqrt, [base]
+        if (
+            base.dtype.kind == "f"
+            and exponent.python_type is not complex
+            and not is_int
+            and on_host(operator.eq, exponent, 0.5)
+        ):
             if is_array:
                 return np.sqrt, [base]
             x = base.term
@@ -230,7 +240,8 @@ def _strides(x: Traced) -> tuple[Any, ...]:
 PROPERTIES: dict[str, Callable[[Any], Any]] = {
     "T": lambda x: x.transpose(),
     "mT": lambda x: np.matrix_transpose(x),
-    "real": lambda x: x,
+    "real": lambda x: np.real(x),
+    "imag": lambda x: np.imag(x),
     "itemsize": lambda x: x.dtype.itemsize,
     "nbytes": lambda x: x.size * x.dtype.itemsize,
     "strides": _strides,
@@ -249,7 +260,9 @@ def attribute(x: Traced, name: str) -> Any:
         return getattr(x, name)
     if name == "__class__":
         return x.python_type
-    if name in PROPERTIES and x.kind is not Kind.PYTHON:
+    if name == "conjugate" and x.python_type is complex:
+        return lambda: python_scalars.operate(np.conjugate, x)
+    if name in PROPERTIES and (x.kind is not Kind.PYTHON or name in ("real", "imag")):
         return PROPERTIES[name](x)
     if x.kind is not Kind.PYTHON and callable(method := getattr(np.ndarray, name, None)):
         return lambda *args, **kwargs: call(x.recorder, method, (x, *args), kwargs)

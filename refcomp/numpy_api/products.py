@@ -9,7 +9,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from refcomp.ir import ops
 from refcomp.ir.terms import Term
-from refcomp.ir.types import DType, is_half
+from refcomp.ir.types import DType, is_complex, is_half
 from refcomp.numpy_api.broadcasting import are_equal, broadcast_shapes, fitted
 from refcomp.numpy_api.dispatch import call
 from refcomp.numpy_api.recorder import Recorder
@@ -99,6 +99,7 @@ def inner(recorder: Recorder, a: Any, b: Any) -> Any:
 @lowers(np.vdot)
 def vdot(recorder: Recorder, a: Any, b: Any) -> Any:
     a, b = as_array(recorder, a), as_array(recorder, b)
+    a = a.conj() if is_complex(a.dtype) else a
     return dot(recorder, reshaped(a, (a.count,)), reshaped(b, (b.count,)))
 
 

@@ -14,7 +14,7 @@ from refcomp.errors import RefcompError
 from refcomp.ir import ops
 from refcomp.ir.ops.elementwise import COMPARISONS
 from refcomp.ir.terms import Term
-from refcomp.ir.types import BOOL, FLOAT64, INT64, Kind, is_float
+from refcomp.ir.types import BOOL, FLOAT64, INT64, Kind, is_complex, is_float
 from refcomp.numpy_api.broadcasting import recorder_of
 from refcomp.numpy_api.integers import TOO_LARGE, compare
 from refcomp.numpy_api.recorder import Recorder
@@ -37,6 +37,8 @@ _ROUNDINGS[math.trunc] = np.trunc
 
 
 def operate(ufunc: np.ufunc, *operands: Traced) -> Any:
+    if any(is_complex(x.dtype) for x in operands):
+        return _operate_on_complex(ufunc, *operands)
     if ufunc in (np.bitwise_and, np.bitwise_or, np.bitwise_xor):
         if all(x.dtype == BOOL for x in operands):
             return Condition(operands[0].term.call(ufunc, *(x.term for x in operands)))
@@ -50,6 +52,23 @@ def operate(ufunc: np.ufunc, *operands: Traced) -> Any:
         recorder.check(terms[1].differs(0), ZeroDivisionError, _DIVISIONS[ufunc])
     if ufunc is np.power:
         _check_power(result, *terms)
+    return new(result, kind=Kind.PYTHON)
+
+
+def _operate_on_complex(ufunc: np.ufunc, *operands: Traced) -> Any:
+    if ufunc not in (*_NEVER_RAISE, np.divide, np.power, np.conjugate, np.equal, np.not_equal):
+        raise TypeError(f"unsupported operand type(s) for {ufunc.__name__}: 'complex'")
+    terms = [x.converted(np.dtype(complex)) for x in operands]
+    result, check = terms[0].call(ufunc, *terms), operands[0].recorder.check
+    if ufunc is np.divide:
+        check(terms[1].differs(0), ZeroDivisionError, "complex division by zero")
+    if ufunc is np.power:
+        is_plain = (terms[1] >= 0) & terms[1].emit(ops.Imaginary(), terms[1]).equals(0)
+        message = "0.0 to a negative or complex power"
+        check(terms[0].differs(0) | is_plain, ZeroDivisionError, message)
+    if ufunc in (np.power, np.absolute):
+        is_given = ~(terms[0].call(np.isfinite) & terms[-1].call(np.isfinite))
+        check(is_given | result.call(np.isfinite), OverflowError, "complex result too large")
     return new(result, kind=Kind.PYTHON)
 
 
@@ -102,8 +121,10 @@ def to_python(x: Traced, convert: Any) -> Any:
     if wanted is bool:
         return truth(x)
     term, recorder = only_element(x), x.recorder
-    if wanted is float:
-        return new(term.astype(FLOAT64), kind=Kind.PYTHON)
+    if wanted in (float, complex):
+        return new(term.astype(np.dtype(wanted)), kind=Kind.PYTHON)
+    if is_complex(x.dtype):
+        return to_python(new(term.astype(FLOAT64), kind=Kind.SCALAR), convert)
     if not is_float(x.dtype):
         if x.dtype == np.uint64:
             recorder.check(term < 2**63, OverflowError, TOO_LARGE)
@@ -113,6 +134,17 @@ def to_python(x: Traced, convert: Any) -> Any:
     recorder.check(abs(whole) < np.inf, OverflowError, "cannot convert float infinity to integer")
     recorder.check((whole >= -(2.0**63)) & (whole < 2.0**63), OverflowError, TOO_LARGE)
     return integer(recorder, new(whole.astype(INT64), kind=Kind.SCALAR).as_size())
+
+
+def to_complex(recorder: Recorder, real: Any, imag: Any = None) -> Any:
+    """`complex(real, imag)`."""
+    if imag is None:
+        return to_python(operand(recorder, real), complex)
+    a, b = (operand(recorder, x) for x in (real, imag))
+    if is_complex(a.dtype) or is_complex(b.dtype):
+        return to_complex(recorder, a) + to_complex(recorder, b) * 1j
+    re, im = (operand(recorder, to_python(x, float)).term for x in (a, b))
+    return new(re.emit(ops.Complex(), re, im), kind=Kind.PYTHON)
 
 
 def call_math(recorder: Recorder, function: Any, *args: Any) -> Any:

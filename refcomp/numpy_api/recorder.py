@@ -17,7 +17,7 @@ from refcomp.ir import ops
 from refcomp.ir.graph import Builder, Graph, Node, Op, Value, all_nodes, subgraph
 from refcomp.ir.layout import Layout
 from refcomp.ir.terms import Term
-from refcomp.ir.types import INT64, Array, Kind, is_float
+from refcomp.ir.types import INT64, Array, Kind, is_inexact
 from refcomp.shapes.affine import GREATEST, LEAST, Affine, Size, Variable, variables
 from refcomp.shapes.environment import Facts, Relation, ShapeEnvironment
 
@@ -118,7 +118,7 @@ class Recorder(Builder):
         self._admit(node := self.nodes[-1])
         if isinstance(op, ops.Write | ops.WriteAt):
             self.written.add(root := self.root(operands[0]))
-            self.integer_writes += not is_float(root.dtype)
+            self.integer_writes += not is_inexact(root.dtype)
             if all(map(self.is_known, operands)) and root in self.regions[-1].defined:
                 self._history[root].append((next(self._serials), node))
             else:
@@ -239,7 +239,7 @@ class Recorder(Builder):
         self.written.add(root)
         self._spoiled.add(root)
         self.writes += 1
-        self.integer_writes += not is_float(root.dtype)
+        self.integer_writes += not is_inexact(root.dtype)
 
     def add_branch(
         self,

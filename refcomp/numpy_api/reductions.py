@@ -12,8 +12,20 @@ from refcomp.errors import RefcompError
 from refcomp.ir import ops
 from refcomp.ir.ops.reductions import COMBINERS, identity
 from refcomp.ir.terms import Term
-from refcomp.ir.types import BOOL, FLOAT32, FLOAT64, INT64, DType, is_float, is_half, widened
+from refcomp.ir.types import (
+    BOOL,
+    FLOAT32,
+    FLOAT64,
+    INT64,
+    DType,
+    is_complex,
+    is_float,
+    is_half,
+    is_inexact,
+    widened,
+)
 from refcomp.numpy_api.broadcasting import assignable
+from refcomp.numpy_api.complex_parts import parts
 from refcomp.numpy_api.dispatch import call
 from refcomp.numpy_api.recorder import Recorder
 from refcomp.numpy_api.traced import (
@@ -167,6 +179,9 @@ def _divided(total: Term, count: Term | Affine | float) -> Term:
 
     A symbolic count is exact up to 2**24, and beyond that its rounding costs less than the sum's.
     """
+    if is_complex(total.dtype):
+        wide = total.astype(np.dtype(complex))
+        return (wide / wide.constant(count).astype(wide.dtype)).astype(total.dtype)
     if isinstance(count, Affine):
         if total.dtype == FLOAT32:
             return total / count
@@ -222,8 +237,13 @@ def _spread(
     ddof = concrete(ddof if correction is None else correction)
     like = probe(function, x, axis, dtype, out, 0, keepdims, where=_flags(x, where))
     loop = np.dtype(dtype) if dtype is not None else FLOAT64 if x.dtype.kind in "biu" else x.dtype
-    if not is_float(loop):
-        raise RefcompError("A variance in an integer dtype is not supported.", "Leave out dtype=.")
+    if not is_inexact(loop) or (dtype is not None and "c" in (loop.kind, x.dtype.kind)):
+        raise RefcompError(f"A variance in {loop} is not supported.", "Leave out dtype=.")
+    if is_complex(loop):
+        options = {"axis": axis, "ddof": ddof, "keepdims": keepdims, "where": where}
+        re, im = (_spread(np.var, recorder, part, **options) for part in parts(x))
+        both = re.term + im.term
+        return deliver(both.call(np.sqrt) if function is np.std else both, like, out)
     axes, mask, term = _axes(x, axis), _mask(x, where), x.converted(loop)
     count = _count(x, axes, mask)
     if mask is None and not is_half(loop) and np.can_cast(x.dtype, loop):
@@ -259,6 +279,9 @@ def _position(
     like, axes = probe(function, x, axis, out, keepdims=keepdims), _axes(x, axis)
     _require_elements(x, axes, f"attempt to get {function.__name__} of an empty sequence")
     term = x.converted(widened(x.dtype))
+    if is_complex(x.dtype):  # the first that is the extreme one, or has a NaN
+        best = term.reduce(np.maximum if function is np.argmax else np.minimum, axes)
+        term, function = term.equals(best.unsqueeze(axes)) | term.call(np.isnan), np.argmax
     term, along = (term, axes[0]) if len(axes) == 1 else (term.reshape((x.count,)), 0)
     combine = np.maximum if function is np.argmax else np.minimum
     result = term.emit(ops.ArgReduce(combine, along), term)

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from refcomp.ir.terms import Term
-from refcomp.ir.types import BOOL, DType
+from refcomp.ir.types import BOOL, DType, is_complex
 from refcomp.numpy_api.broadcasting import broadcast_shapes, fitted
+from refcomp.numpy_api.complex_parts import joined, parts
 from refcomp.numpy_api.dispatch import call, on_host
 from refcomp.numpy_api.recorder import Recorder
 from refcomp.numpy_api.traced import (
@@ -90,6 +91,9 @@ def nan_to_num(
 ) -> Traced:
     array = as_array(recorder, x)
     like, term = probe(np.nan_to_num, array), array.term
+    if is_complex(array.dtype):
+        options = {"nan": nan, "posinf": posinf, "neginf": neginf}
+        term = joined(*(nan_to_num(recorder, y, **options) for y in parts(array))).term
     if array.dtype.kind == "f":
         limits = np.finfo(array.dtype)
         for is_special, given, default in (

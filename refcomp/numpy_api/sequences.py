@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
+from refcomp.ir.types import is_complex
+from refcomp.numpy_api.complex_parts import joined
 from refcomp.numpy_api.composing import Namespace, along, composes, unsupported
 from refcomp.numpy_api.traced import concrete, extent_of, integer, operand, probe
 from refcomp.shapes.environment import Relation
@@ -94,6 +96,7 @@ def convolve(xp: Namespace, a: Any, v: Any, mode: Any = "full") -> Any:
 @composes(np.correlate)
 def correlate(xp: Namespace, a: Any, v: Any, mode: Any = "valid") -> Any:
     a, v = _signals(xp, np.correlate, a, v, mode)
+    v = v.conj()
     if v.shape[0] > a.shape[0]:
         return _correlated(xp, v, a, mode)[::-1].copy()
     return _correlated(xp, a, v, mode)
@@ -105,6 +108,13 @@ def interp(space: Namespace, x: Any, xp: Any, fp: Any, left: Any = None, right: 
     probe(np.interp, x, xp, fp, left, right)
     message = "fp and xp are not of the same length."
     space.recorder.require([Relation(xp.count, "==", fp.count)], ValueError, message)
+    if is_complex(fp.dtype):
+        ends = [
+            [end if end is None else f(end) for end in (left, right)]
+            for f in (space.real, space.imag)
+        ]
+        z = joined(*(interp(space, x, xp, y, *end) for y, end in zip((fp.real, fp.imag), ends)))
+        return z if z.ndim else z[()]
     x, xp, fp = (each.astype(np.float64, copy=False) for each in (x, xp, fp))
     y = fp[0]
     if xp.shape[0] > 1:

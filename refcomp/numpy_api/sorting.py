@@ -9,7 +9,7 @@ import numpy as np
 
 from refcomp.custom import ArraySpec, unknown_size
 from refcomp.ir.types import is_float
-from refcomp.numpy_api.composing import Namespace, composes, fresh, unsupported
+from refcomp.numpy_api.composing import Namespace, composes, fresh, require_real, unsupported
 from refcomp.numpy_api.library import routine
 from refcomp.numpy_api.traced import concrete, integer, probe, size_of
 from refcomp.shapes.affine import bounds, is_backed, maximum
@@ -81,6 +81,7 @@ def _halvings(xp: Namespace, a: Any) -> int:
 def searchsorted(xp: Namespace, a: Any, v: Any, side: Any = "left", sorter: Any = None) -> Any:
     probe(np.searchsorted, a := xp.asarray(a), v := xp.asarray(v), side)
     common, n = np.result_type(a.dtype, v.dtype), a.shape[0]
+    require_real("A search", common)
     a, v = (a if sorter is None else a[sorter]).astype(common), v.astype(common)
     a = a if is_backed(a.count) else np.append(a, xp.zeros(1, common))  # it may be empty
     found = xp.zeros(v.shape, np.intp)
@@ -151,7 +152,7 @@ def histogram(
 ) -> Any:
     if isinstance(bins, str):
         raise unsupported(f"bins={bins!r}", "Give their number, or their edges.")
-    a = xp.asarray(a)
+    require_real("A histogram", (a := xp.asarray(a)).dtype)
     weights = None if weights is None else _weights(xp, weights, a).ravel()
     a = (a.astype(np.uint8) if a.dtype == bool else a).ravel()
     if (edges := xp.asarray(bins)).ndim > 1:

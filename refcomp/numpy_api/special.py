@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from refcomp.numpy_api.composing import Namespace, fresh, lowering_of
+from refcomp.numpy_api.composing import Namespace, fresh, lowering_of, require_real
 from refcomp.numpy_api.dispatch import scipy_lowerings
 from refcomp.numpy_api.recorder import Recorder
 from refcomp.numpy_api.traced import concrete, probe
@@ -31,6 +31,7 @@ def _special(body: Function) -> Function:
 def _in_its_dtype(xp: Namespace, name: str, x: Any, *args: Any) -> tuple[Any, Any]:
     """With a miniature of the result."""
     like = probe(_theirs(name), x := xp.asarray(x), *args)
+    require_real(name, like.dtype)
     return x.astype(like.dtype, copy=False), like
 
 

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from refcomp.ir.types import is_float
+from refcomp.ir.ops import reductions
+from refcomp.ir.types import is_complex, is_inexact
 from refcomp.numpy_api.composing import Namespace, composes, fresh, unsupported
 from refcomp.numpy_api.traced import concrete, operand, probe
 
@@ -17,7 +18,7 @@ from refcomp.numpy_api.traced import concrete, operand, probe
 def _without_nan(xp: Namespace, a: Any, value: Any) -> Any:
     """As in NumPy, only its own floats are looked at."""
     a = xp.asarray(a)
-    return np.where(np.isnan(a), a.dtype.type(value), a) if a.dtype.kind == "f" else a
+    return np.where(np.isnan(a), a.dtype.type(value), a) if a.dtype.kind in "fc" else a
 
 
 def _with_identity(name: str, identity: int, xp: Namespace, a: Any, *args: Any, **rest: Any) -> Any:
@@ -26,15 +27,18 @@ def _with_identity(name: str, identity: int, xp: Namespace, a: Any, *args: Any, 
 
 def _extreme(name: str, xp: Namespace, a: Any, axis: Any = None, *, keepdims: Any = False) -> Any:
     reduce = functools.partial(getattr(np, name), axis=axis, keepdims=keepdims)
-    if not is_float((a := xp.asarray(a)).dtype):
+    if not is_inexact((a := xp.asarray(a)).dtype):
         return reduce(a)
-    is_nan, worst = np.isnan(a), a.dtype.type(-np.inf if name == "max" else np.inf)
+    is_nan, worst = (
+        np.isnan(a),
+        reductions.identity(np.maximum if name == "max" else np.minimum, a.dtype),
+    )
     is_empty, found = is_nan.all(axis, keepdims=keepdims), reduce(np.where(is_nan, worst, a))
     return fresh(np.where(is_empty, a.dtype.type(np.nan), found), found.miniature())
 
 
 def _position(name: str, xp: Namespace, a: Any, axis: Any = None, *, keepdims: Any = False) -> Any:
-    if (a := xp.asarray(a)).dtype.kind == "f" and 0 not in a.sizes:
+    if (a := xp.asarray(a)).dtype.kind in "fc" and 0 not in a.sizes:
         xp.require(~np.isnan(a).all(axis), ValueError, "All-NaN slice encountered")
     a = _without_nan(xp, a, -np.inf if name == "argmax" else np.inf)
     return getattr(np, name)(a, axis, keepdims=keepdims)
@@ -48,7 +52,7 @@ for _name in ("max", "min"):
 
 
 def _numbers(a: Any) -> Any:
-    return ~np.isnan(a) if a.dtype.kind == "f" else True
+    return ~np.isnan(a) if a.dtype.kind in "fc" else True
 
 
 @composes(np.nanmean)
@@ -61,11 +65,11 @@ def nanmean(
 
 @composes(np.nanvar)
 def nanvar(xp: Namespace, a: Any, axis: Any = None, *, ddof: Any = 0, keepdims: Any = False) -> Any:
-    if (a := xp.asarray(a)).dtype.kind != "f":
+    if (a := xp.asarray(a)).dtype.kind not in "fc":
         return np.var(a, axis, ddof=ddof, keepdims=keepdims)
     counts = _numbers(a).sum(axis, keepdims=keepdims)
     found = np.var(_without_nan(xp, a, 0), axis, ddof=ddof, keepdims=keepdims, where=_numbers(a))
-    return fresh(np.where(counts > ddof, found, a.dtype.type(np.nan)), found.miniature())
+    return fresh(np.where(counts > ddof, found, found.dtype.type(np.nan)), found.miniature())
 
 
 @composes(np.nanstd)
@@ -87,11 +91,11 @@ def _median(
         return fresh(np.mean(a, axis, keepdims=keepdims), like)
     rows = np.sort(np.moveaxis(a, axes, tuple(range(-len(axes), 0))).reshape(*kept, n))
     count = xp.full((*kept, 1), n)
-    if function is np.nanmedian and a.dtype.kind == "f":
+    if function is np.nanmedian and a.dtype.kind in "fc":
         count = _numbers(rows).sum(-1, keepdims=True)
     middle = np.take_along_axis(rows, np.maximum(count + xp.arange(-1, 1), 0) // 2, -1)
     found = np.where(count[..., 0] % 2 == 1, middle[..., 0].astype(like.dtype), middle.mean(-1))
-    if function is np.median and a.dtype.kind == "f":
+    if function is np.median and a.dtype.kind in "fc":
         found = np.where(np.isnan(rows[..., -1]), rows[..., -1], found)
     return fresh(np.expand_dims(found, axes) if keepdims else found, like)
 
@@ -129,20 +133,24 @@ def cov(
     probe(lambda: [np.cov(each.miniature(), ddof=ddof) for each in given])
     if not rowvar and any(each.ndim == 2 and each.sizes[0] == 1 for each in given):
         raise unsupported("np.cov of one row with rowvar=False", "Transpose it.")  # NumPys differ
-    x = xp.concatenate([np.atleast_2d(each if rowvar else each.T) for each in given], dtype=float)
+    dtype = np.result_type(float, *(each.dtype for each in given))
+    x = xp.concatenate([np.atleast_2d(each if rowvar else each.T) for each in given], dtype=dtype)
     if x.sizes[0] == 0:
         return xp.zeros((0, 0))
     x = x - x.mean(axis=1, keepdims=True)
     freedom = xp.maximum(xp.asarray(x.shape[1] - (int(not bias) if ddof is None else ddof)), 0)
-    return np.squeeze(x @ x.T * (1 / freedom))
+    return np.squeeze(x @ x.T.conj() * (1 / freedom))
 
 
 @composes(np.corrcoef)
 def corrcoef(xp: Namespace, x: Any, y: Any = None, rowvar: Any = True) -> Any:
     if not (c := cov(xp, x, y, rowvar)).ndim:
         return c / c
-    spread = np.sqrt(np.diagonal(c))
-    return np.clip(c / spread[:, None] / spread, -1, 1)
+    spread = np.sqrt(np.diagonal(c).real)
+    c = c / spread[:, None] / spread
+    for part in (c.real, c.imag) if is_complex(c.dtype) else (c,):
+        np.clip(part, -1, 1, out=part)
+    return c
 
 
 @composes(np.isclose)
@@ -151,7 +159,7 @@ def isclose(
 ) -> Any:
     x: Any = operand(xp.recorder, a)
     y: Any = operand(xp.recorder, b)
-    y = y if is_float(y.dtype) else y * 1.0
+    y = y if is_inexact(y.dtype) else y * 1.0
     found = (abs(x - y) <= atol + rtol * abs(y)) & xp.isfinite(y) | (x == y)
     return found | xp.isnan(x) & xp.isnan(y) if concrete(equal_nan) else found
 

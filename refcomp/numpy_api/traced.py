@@ -15,7 +15,17 @@ from refcomp.ir.graph import Value
 from refcomp.ir.layout import Layout
 from refcomp.ir.steps import Step, Steps, extend, is_invertible, view_layout
 from refcomp.ir.terms import Term, retyped
-from refcomp.ir.types import BOOL, FLOAT64, INT64, Array, DType, Kind, is_float, is_supported
+from refcomp.ir.types import (
+    BOOL,
+    FLOAT64,
+    INT64,
+    Array,
+    DType,
+    Kind,
+    is_complex,
+    is_float,
+    is_supported,
+)
 from refcomp.numpy_api.broadcasting import are_equal
 from refcomp.numpy_api.recorder import Recorder
 from refcomp.shapes.affine import GREATEST, Shape, Size, is_backed, variables
@@ -55,6 +65,10 @@ class Storage:
 
     def is_writeable(self) -> bool:
         return True
+
+    def when_stale(self, steps: Steps) -> Term:
+        """The contents through these steps, after a write to an alias."""
+        raise StaleCopy("reads")
 
     def before_write(self, view: Traced, write: Callable[[Traced], None]) -> set[Storage]:
         """The aliases that the write leaves stale. `write` does the same to another view."""
@@ -101,7 +115,7 @@ class Traced:
     @property
     def term(self) -> Term:
         if self.storage.root in self.recorder.stale:
-            raise StaleCopy("reads")
+            return self.storage.when_stale(self.steps)
         return Term(self.recorder, self._value)
 
     # `shape` and `size` are the user's: their numbers may be stand-ins.
@@ -170,12 +184,14 @@ class Traced:
     def converted(self, dtype: DType) -> Term:
         """The contents as `dtype`, by the rules for an operand of this kind."""
         if self.kind is Kind.PYTHON:
+            if is_complex(self.dtype):
+                np.array(1j, dtype)  # raises for a real dtype
             self.check_fits(dtype)
         return self.term.astype(dtype)
 
     def check_fits(self, dtype: DType) -> None:
         """Raise, at run time, what NumPy does for a number that an integer dtype cannot hold."""
-        if dtype.kind not in "iu" or np.can_cast(self.dtype, dtype):
+        if dtype.kind not in "iu" or np.can_cast(self.dtype, dtype) or is_complex(self.dtype):
             return
         limits, wide = np.iinfo(dtype), self.term.astype(FLOAT64).call(np.trunc)
         if is_float(self.dtype):
@@ -381,8 +397,8 @@ def require_supported(dtype: DType) -> DType:
     if not is_supported(dtype):
         raise RefcompError(
             f"The dtype {dtype} is not supported.",
-            "Convert to bool, an integer, float16, bfloat16, float32 or float64, in native byte "
-            "order.",
+            "Convert to bool, an integer, a float of up to 64 bits or a complex number of up to "
+            "128, in native byte order.",
         )
     return dtype
 

@@ -11,8 +11,10 @@ from refcomp.errors import RefcompError
 from refcomp.ir import ops
 from refcomp.ir.ops.elementwise import COMPARISONS
 from refcomp.ir.terms import Term
-from refcomp.ir.types import BOOL, FLOAT64, DType, Kind
+from refcomp.ir.types import BOOL, FLOAT64, DType, Kind, is_complex
 from refcomp.numpy_api.broadcasting import are_equal, broadcast_shapes, fitted
+from refcomp.numpy_api.complex_parts import joined, parts
+from refcomp.numpy_api.composing import require_real
 from refcomp.numpy_api.dispatch import call, is_erf, on_host
 from refcomp.numpy_api.recorder import Recorder
 from refcomp.numpy_api.traced import (
@@ -108,6 +110,7 @@ def _compute(
         message = "Integers to negative integer powers are not allowed."
         operands[0].recorder.check(~is_negative.reduce(np.bitwise_or), ValueError, message)
     if is_erf(ufunc):
+        require_real("erf", loop[0])
         return [terms[0].emit(ops.Erf(), *terms)]
     return [terms[0].emit(ops.Ufunc(ufunc, k), *terms) for k in range(ufunc.nout)]
 
@@ -165,6 +168,9 @@ def round_(recorder: Recorder, a: Any, decimals: int = 0, out: Any = None) -> An
         return result if out is None else apply_ufunc(np.positive, recorder, x, out=out)
     if decimals == 0:
         return apply_ufunc(np.rint, recorder, x, out=out)
+    if is_complex(x.dtype) and out is None:
+        rounded = (round_(recorder, as_array(recorder, part), decimals) for part in parts(x))
+        return new(joined(*rounded).term, like)
     if out is not None or abs(decimals) > 22:
         raise RefcompError(
             "np.round to decimal places is not supported with out=, or beyond 22 places.",
@@ -181,13 +187,10 @@ def _rounds_to_itself(x: Any) -> bool:
     return np.round(x) is x
 
 
-@lowers(np.real)
-def real(recorder: Recorder, val: Any) -> Traced:
-    return operand(recorder, val)
-
-
 @lowers(np.ndarray.conj, np.ndarray.conjugate)
 def conjugate(recorder: Recorder, a: Traced) -> Any:
     """NumPy's own real dtypes give the array itself, and bfloat16 a new one."""
-    is_itself = a.kind is not Kind.ARRAY or probe(lambda x: x.conj() is x, a)
+    is_itself = (
+        probe(lambda x: x.conj() is x, a) if a.kind is Kind.ARRAY else not is_complex(a.dtype)
+    )
     return a if is_itself else apply_ufunc(np.conjugate, recorder, a)

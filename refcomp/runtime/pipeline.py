@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from refcomp.capture.capture import Capture
 from refcomp.emitter import Executable, Module, Options, broken, find_emitter, naming
-from refcomp.errors import RefcompError, UnsupportedError
+from refcomp.errors import RefcompError
 from refcomp.events import is_logged, log, stage
 from refcomp.ir.graph import Graph, Value
 from refcomp.ir.verifier import verify
@@ -15,6 +15,7 @@ from refcomp.passes.freeze import freeze
 from refcomp.passes.functionalize import functionalize
 from refcomp.passes.markers import remove_markers
 from refcomp.passes.simplify import simplify
+from refcomp.runtime import emitting
 from refcomp.runtime.cache.programs import Slot, bypass
 
 Built = tuple[tuple[Value, ...], Executable]  # with the inputs that it takes
@@ -34,7 +35,7 @@ def build(captured: Capture, backend: str, options: Options) -> Built:
         if is_logged("graphs") or is_logged("code"):
             _log(lower(captured, backend, options))
         with stage("load"):
-            return found[0], emitter.restore(found[1])  # type: ignore[attr-defined]
+            return found[0], emitting.restore(emitter, found[1], found[0], captured.graph.outputs)
     start = time.perf_counter()
     lowered = lower(captured, backend, options)
     seconds, inputs = time.perf_counter() - start, lowered.graph.inputs
@@ -91,20 +92,7 @@ def lower(captured: Capture, backend: str, options: Options) -> Lowered:
     emitter = find_emitter(backend := _chosen(backend, graph))
     reports = {"partition": "\n\n".join(captured.partitions)} if captured.partitions else {}
     with naming(backend), stage("emit", backend=backend):
-        if not getattr(emitter, "DYNAMIC", False):
-            _require_straight_line(graph)
-        module = emitter.emit(graph, options)
+        module = emitting.emit(emitter, graph, options)
     if not isinstance(module, Module):
         raise broken(backend, f"its `emit` returned a {type(module).__name__}, not a Module")
     return Lowered(graph, module, {**reports, **stages, **module.stages})
-
-
-def _require_straight_line(graph: Graph) -> None:
-    """The tracer refuses most of this itself, but not a scan, or what a transform adds."""
-    for node in graph.nodes:
-        if node.op.subgraphs or node.variables:
-            raise UnsupportedError(
-                f"It lacks branches, loops and symbolic sizes, which {node.op.name} needs.",
-                "Use backend='auto'.",
-                node.location,
-            )

@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterable
 
 from refcomp.ir import ops
 from refcomp.ir.graph import Graph, Node, Op, Value
-from refcomp.ir.types import is_float
+from refcomp.ir.types import is_inexact
 from refcomp.transforms.derivatives import is_flat
 
 
@@ -20,22 +20,22 @@ class Flows:
     def sources(self, node: Node) -> list[set[int]]:
         """For each result, the positions of the operands that its derivative depends on."""
         if isinstance(node.op, ops.Opaque):
-            floats = {k for k, operand in enumerate(node.operands) if is_float(operand.dtype)}
-            return [floats if is_float(result.dtype) else set() for result in node.results]
+            floats = {k for k, operand in enumerate(node.operands) if is_inexact(operand.dtype)}
+            return [floats if is_inexact(result.dtype) else set() for result in node.results]
         if isinstance(node.op, ops.Control):
             if node.op not in self._known:
                 self._known[node.op] = self._through_subgraphs(node, node.op)
             return self._known[node.op]
-        if not node.results or not is_float(node.result.dtype) or is_flat(node.op):
+        if not node.results or not is_inexact(node.result.dtype) or is_flat(node):
             return [set() for _ in node.results]
         operands = node.operands[:1] if isinstance(node.op, ops.Hook) else node.operands
-        return [{k for k, operand in enumerate(operands) if is_float(operand.dtype)}]
+        return [{k for k, operand in enumerate(operands) if is_inexact(operand.dtype)}]
 
     def _through_subgraphs(self, node: Node, op: ops.Control) -> list[set[int]]:
         found: list[set[int]] = [set() for _ in node.results]
         for graph in op.subgraphs:
             shift = len(node.operands) - len(graph.inputs)
-            reach = {x: {k + shift} for k, x in enumerate(graph.inputs) if is_float(x.dtype)}
+            reach = {x: {k + shift} for k, x in enumerate(graph.inputs) if is_inexact(x.dtype)}
             for inner in graph.nodes:
                 for result, positions in zip(inner.results, self.sources(inner)):
                     reach[result] = set().union(
@@ -44,7 +44,7 @@ class Flows:
             for positions, output in zip(found, op.yielded(graph)):
                 positions |= reach.get(output, set())
         for k, positions in enumerate(found) if isinstance(op, ops.Loop) else ():
-            positions |= {k} if is_float(node.results[k].dtype) else set()  # there may be no turn
+            positions |= {k} if is_inexact(node.results[k].dtype) else set()  # there may be no turn
             while more := set().union(*(found[j] for j in positions if j < len(found))) - positions:
                 positions |= more
         return found

@@ -1,7 +1,8 @@
 """The derivatives that both directions share.
 
 A pointwise op's Jacobian is diagonal, so one rule multiplies a tangent or a cotangent by it. Where
-there is a kink, the rule gives the mean of the two slopes.
+there is a kink, the rule gives the mean of the two slopes. A complex cotangent `g` stands for the
+linear function `(g * tangent).real`, as in JAX, so holomorphic ops need no rules of their own.
 """
 
 from __future__ import annotations
@@ -13,10 +14,10 @@ import numpy as np
 
 from refcomp.errors import RefcompError
 from refcomp.ir import ops
-from refcomp.ir.graph import Builder, Node, Op, Value, subgraph
+from refcomp.ir.graph import Builder, Node, Value, subgraph
 from refcomp.ir.steps import Slice
 from refcomp.ir.terms import Term
-from refcomp.ir.types import Type, widened
+from refcomp.ir.types import Type, is_complex, part_of, widened
 from refcomp.shapes.affine import maximum, minimum, product
 from refcomp.transforms.building import filled, flipped
 
@@ -24,13 +25,15 @@ from refcomp.transforms.building import filled, flipped
 Primal = Callable[[int], Term]
 Rule = Callable[[Term, Primal], Term]
 
-_FLAT = {np.floor, np.ceil, np.trunc, np.rint, np.sign, np.floor_divide}
+_FLAT = {np.floor, np.ceil, np.trunc, np.rint, np.floor_divide}
 _FLAT_OUTPUTS = {(np.divmod, 0), (np.modf, 1)}
 
 
-def is_flat(op: Op) -> bool:
+def is_flat(node: Node) -> bool:
     """Whether its derivative is zero wherever it has one."""
-    if isinstance(op, ops.Ufunc):
+    if isinstance(op := node.op, ops.Ufunc):
+        if op.ufunc is np.sign:
+            return not is_complex(node.result.dtype)
         return op.ufunc in _FLAT or (op.ufunc, op.output) in _FLAT_OUTPUTS
     return isinstance(op, ops.StopGradient | ops.Bitcast)
 
@@ -139,9 +142,40 @@ RULES: dict[np.ufunc, tuple[Rule | None, ...]] = {
 }
 
 
+def _of_length(g: Term, p: Primal, is_reverse: bool) -> Term:
+    found = g.astype(p(0).dtype) * p(0).call(np.sign).call(np.conjugate)
+    return found if is_reverse else found.astype(part_of(found.dtype))
+
+
+def _of_direction(g: Term, p: Primal, is_reverse: bool) -> Term:
+    """Only the part of a tangent that is across `z` turns it."""
+    turned = g * p(-1) if is_reverse else g / p(0)
+    across = g.emit(ops.Complex(), abs(g).constant(0), g.emit(ops.Imaginary(), turned))
+    return across / p(0) if is_reverse else across * p(-1)
+
+
+# Where the rule for real numbers does not carry over.
+_OF_COMPLEX: dict[np.ufunc, Callable[[Term, Primal, bool], Term]] = {
+    np.conjugate: lambda g, p, _: g.call(np.conjugate),
+    np.absolute: _of_length,
+    np.sign: _of_direction,
+    np.arcsinh: lambda g, p, _: g / _sqrt(1 + p(0) * p(0)),
+}
+
+
 def pointwise(node: Node, position: int, g: Term, primal: Primal, is_reverse: bool) -> Term | None:
     """`g` times the derivative of the result by one operand. It is not summed or broadcast."""
     match node.op:
+        case ops.Imaginary() if is_reverse:
+            return g.emit(ops.Complex(), g.constant(0), -g)
+        case ops.Imaginary():
+            return g.emit(node.op, g)
+        case ops.Complex() if is_reverse:
+            return -g.emit(ops.Imaginary(), g) if position else g.astype(part_of(g.dtype))
+        case ops.Complex():
+            return g.emit(node.op, *((g.constant(0), g) if position else (g, g.constant(0))))
+        case ops.Ufunc(ufunc) if ufunc in _OF_COMPLEX and is_complex(node.operands[0].dtype):
+            return _OF_COMPLEX[ufunc](g, primal, is_reverse)
         case ops.Ufunc(ufunc) if ufunc in RULES:
             rule = RULES[ufunc][position]
             return rule(g, primal) if rule else None

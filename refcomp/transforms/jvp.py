@@ -13,7 +13,7 @@ from refcomp.ir import ops
 from refcomp.ir.cloning import Cloner
 from refcomp.ir.graph import Builder, Graph, Node, Value
 from refcomp.ir.terms import Term
-from refcomp.ir.types import Type, is_float, widened
+from refcomp.ir.types import Type, is_inexact, widened
 from refcomp.passes.attention import write_out
 from refcomp.transforms import derivatives
 from refcomp.transforms.activity import Flows
@@ -79,7 +79,7 @@ class _Forward:
         """The gradient is linear in the cotangent, so the gradient of the rule is the tangent."""
         assert isinstance(node.op, ops.Call)
         outputs = node.op.outputs_among(node.results)
-        floats = [x for x in outputs if is_float(x.dtype)]
+        floats = [x for x in outputs if is_inexact(x.dtype)]
         given = [*node.operands, *outputs]
         given += [filled(self.builder, 0, x.dtype, x.shape).value for x in floats]
         rule = node.op.callee.pullback(node, [x.type for x in given])
@@ -136,7 +136,7 @@ class _Forward:
     def scan(self, node: Node, op: ops.AssociativeScan) -> Term:
         """Elements with their tangents combine associatively too."""
         count = len(node.operands)
-        floats = [k for k, x in enumerate(node.operands) if is_float(x.dtype)]
+        floats = [k for k, x in enumerate(node.operands) if is_inexact(x.dtype)]
         both = jvp(op.combine, [*floats, *(k + count for k in floats)], floats, self.flows)
         plain, extra = both.inputs[: 2 * count], both.inputs[2 * count :]
         inputs = (*plain[:count], *extra[: len(floats)], *plain[count:], *extra[len(floats) :])

@@ -16,7 +16,7 @@ from dataclasses import replace
 from refcomp.ir import ops
 from refcomp.ir.graph import Builder, Value, subgraph
 from refcomp.ir.terms import Term
-from refcomp.ir.types import Type, is_float
+from refcomp.ir.types import Type, is_inexact
 from refcomp.transforms.building import filled
 from refcomp.transforms.derivatives import ends
 
@@ -44,7 +44,7 @@ def scan_gradients(
         found = pull_back(builder, graph, [inputs[k] for k in wanted], given)
         return {k: Term(builder, found[inputs[k]]) for k in wanted if inputs[k] in found}
 
-    floats = [k for k, leaf in enumerate(leaves) if is_float(leaf.dtype)]
+    floats = [k for k, leaf in enumerate(leaves) if is_inexact(leaf.dtype)]
     matrix: Matrix = {}
     reached = [op.output]
     for j in reached:  # grows, to the leaves that the output depends on through any number of steps

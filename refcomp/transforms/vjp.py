@@ -16,7 +16,7 @@ from refcomp.ir.graph import Builder, Graph, Node, Value, map_sizes, subgraph
 from refcomp.ir.ops.elementwise import broadcast
 from refcomp.ir.steps import Broadcast, Skew, Slice, Steps, Transpose, is_invertible
 from refcomp.ir.terms import Term, retyped
-from refcomp.ir.types import INT64, Type, is_float
+from refcomp.ir.types import INT64, Type, is_inexact
 from refcomp.passes.attention import write_out
 from refcomp.passes.find_attention import find_attention
 from refcomp.passes.functionalize import functionalize_block
@@ -205,7 +205,7 @@ class Sweep:
             return
         outputs = op.outputs_among(node.results)
         given = [self.primals.value(x) for x in (*node.operands, *outputs)]
-        given += [self.so_far(x).value for x in outputs if is_float(x.dtype)]
+        given += [self.so_far(x).value for x in outputs if is_inexact(x.dtype)]
         rule = op.callee.pullback(node, [x.type for x in given])
         for operand, g in zip(node.operands, Cloner().inline(self.builder, rule, given)):
             self.add(operand, Term(self.builder, g))

@@ -12,7 +12,7 @@ from refcomp.ir.cloning import Cloner
 from refcomp.ir.graph import Builder, Graph, Node, Value, sizes_in
 from refcomp.ir.steps import Broadcast, Reshape, Skew, Slice, Step, Steps, Transpose
 from refcomp.ir.terms import Term, size_as_term
-from refcomp.ir.types import BOOL, INT64, Type, is_float
+from refcomp.ir.types import BOOL, INT64, Type, is_inexact
 from refcomp.shapes.affine import Affine, Atom, Shape, Size, product, variables
 from refcomp.transforms.building import Values, filled
 from refcomp.transforms.tapes import is_undoable
@@ -141,7 +141,7 @@ class Batch:
             self.exposed.update(node.results)
             return node
         for value in node.operands:
-            if value in self.exposed and is_float(value.dtype) and value not in self.shielded:
+            if value in self.exposed and is_inexact(value.dtype) and value not in self.shielded:
                 x, twin = self.whole(value), Value(value.type, value.name)
                 self.receive([twin], [self.masked(x, x.emit(ops.StopGradient(), x)).value], [True])
                 self.shielded[value] = twin

@@ -24,7 +24,7 @@ from refcomp.ir.graph import Graph, Node, Value, all_nodes
 from refcomp.ir.layout import Layout
 from refcomp.ir.types import Array, Kind
 from refcomp.passes.simplify import simplify
-from refcomp.runtime import devices
+from refcomp.runtime import devices, emitting
 from refcomp.runtime.pipeline import lower
 from refcomp.trees import tree_leaves
 from refcomp.verify import memory
@@ -57,7 +57,7 @@ def blame(
     backend = backend if backend != "auto" else "triton" if trial.on_device else "c"
 
     def emitted(graph: Graph) -> Callable[..., Any]:
-        return find_emitter(backend).emit(simplify(graph), options).load().run
+        return emitting.emit(find_emitter(backend), simplify(graph), options).load().run
 
     def walked(graph: Graph) -> Callable[..., Any]:
         run = functools.partial(Walk().run, simplify(graph))

@@ -10,7 +10,7 @@ import numpy as np
 
 from refcomp.custom import CustomOp
 from refcomp.errors import RefcompError, VerificationError
-from refcomp.ir.types import is_float
+from refcomp.ir.types import is_complex, is_inexact, part_of
 from refcomp.runtime.compiled import compile
 from refcomp.runtime.transforms import vjp, vmap
 from refcomp.trees import tree_leaves, tree_map
@@ -35,12 +35,12 @@ def _numbers(tree: Any) -> list[Any]:
 
 def _floats(tree: Any) -> list[Any]:
     arrays = (x for x in tree_leaves(tree) if isinstance(x, np.ndarray | np.generic))
-    return [x for x in arrays if is_float(x.dtype)]
+    return [x for x in arrays if is_inexact(x.dtype)]
 
 
 def _epsilon(*arrays: Any) -> float:
     """bfloat16 is not known to np.finfo."""
-    return max([0.0, *(float(np.spacing(x.dtype.type(1))) for x in _floats(arrays))])
+    return max([0.0, *(float(np.spacing(part_of(x.dtype).type(1))) for x in _floats(arrays))])
 
 
 def _agree(found: Any, expected: Any, tolerance: float) -> bool:
@@ -48,11 +48,11 @@ def _agree(found: Any, expected: Any, tolerance: float) -> bool:
     for x, y in (map(np.asarray, pair) for pair in pairs):
         if x.shape != y.shape:
             return False
-        if not is_float(y.dtype):
+        if not is_inexact(y.dtype):
             if (x != y).any():
                 return False
             continue
-        x, y = x.astype(float), y.astype(float)
+        x, y = x.astype(complex), y.astype(complex)
         scale = np.abs(y[np.isfinite(y)]).max(initial=0)
         if not np.allclose(x, y, tolerance, tolerance * scale, equal_nan=True):
             return False
@@ -80,7 +80,8 @@ def _check_gradient(op: CustomOp, args: tuple[Any, ...]) -> None:
     random = np.random.default_rng(0)
 
     def noise(x: Any) -> Any:
-        return random.standard_normal(np.shape(x)).astype(x.dtype)[()]
+        re, im = random.standard_normal((2, *np.shape(x)))
+        return np.asarray(re + 1j * im if is_complex(x.dtype) else re).astype(x.dtype)[()]
 
     for number, x in enumerate(_floats(args)):
 
@@ -92,9 +93,9 @@ def _check_gradient(op: CustomOp, args: tuple[Any, ...]) -> None:
         epsilon = _epsilon(x, *weights)
         step = epsilon ** (1 / 3) * (float(np.abs(x).mean()) or 1 if np.size(x) else 1)
         up, down = (with_other((x + h * direction).astype(x.dtype)) for h in (step, -step))
-        changes = [(a.astype(float) - b.astype(float)) / (2 * step) for a, b in zip(up, down)]
+        changes = [(a.astype(complex) - b.astype(complex)) / (2 * step) for a, b in zip(up, down)]
         expected = sum(map(_dot, changes, weights))
-        scale = sum(_dot(change, change) for change in changes) ** 0.5
+        scale = sum(_dot(change, change.conj()) for change in changes) ** 0.5
         if not abs(found - expected) <= epsilon ** (1 / 3) * max(scale, abs(expected)) * 4:
             raise _fails(
                 op,
@@ -105,7 +106,7 @@ def _check_gradient(op: CustomOp, args: tuple[Any, ...]) -> None:
 
 
 def _dot(x: Any, y: Any) -> float:
-    return float(np.sum(np.asarray(x, float) * np.asarray(y, float)))
+    return float(np.sum(np.asarray(x, complex) * np.asarray(y, complex)).real)
 
 
 def _gradient(op: CustomOp, args: tuple[Any, ...], x: Any, weights: list[Any]) -> Any:
@@ -144,4 +145,4 @@ def _check_batching(op: CustomOp, args: tuple[Any, ...]) -> None:
 
 def _varied(x: Any, turn: int) -> Any:
     """Another example, with elements of the same sign and kind, which the op should accept."""
-    return (x * (1 - turn / 8)).astype(x.dtype) if is_float(x.dtype) else np.roll(x, turn)[()]
+    return (x * (1 - turn / 8)).astype(x.dtype) if is_inexact(x.dtype) else np.roll(x, turn)[()]

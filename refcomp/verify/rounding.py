@@ -16,7 +16,18 @@ import numpy as np
 
 from refcomp.ir import ops
 from refcomp.ir.graph import Graph, Node, Value
-from refcomp.ir.types import FLOAT64, Array, DType, is_bfloat16, is_float, is_half, widened
+from refcomp.ir.types import (
+    FLOAT64,
+    Array,
+    DType,
+    is_bfloat16,
+    is_complex,
+    is_float,
+    is_half,
+    is_inexact,
+    part_of,
+    widened,
+)
 from refcomp.verify.oracle import Walk
 
 # Runs are added only while an element is unexplained, so a right call takes two or three.
@@ -40,6 +51,7 @@ _POLE_AT_ZERO = "divide reciprocal power float_power log log2 log10".split()
 _EXTREMA = "maximum minimum fmax fmin".split()
 _EXACT = """negative positive absolute fabs sign copysign conjugate floor ceil trunc rint fmod
     remainder floor_divide divmod modf frexp ldexp nextafter spacing heaviside""".split()
+_EXACT_IN_PARTS = ["add", "subtract", "negative", "positive", "conjugate", "rint", *_EXTREMA]
 
 
 def epsilon(dtype: DType) -> float:
@@ -127,6 +139,8 @@ class Disturbed(Walk):
         is_cast = isinstance(op, ops.Cast) and is_float(operands[0].dtype)
         if is_cast and result.dtype.kind in "iu":
             return self._undefined(result, np.trunc(operands[0].astype(FLOAT64)) != result)
+        if any(is_complex(x.dtype) for x in (result, *operands)):
+            return self._disturbed_complex(node, op, operands, result)
         if not (is_float(result.dtype) and result.size):
             return result
         combine = getattr(op, "combine", getattr(op, "ufunc", None))
@@ -150,6 +164,30 @@ class Disturbed(Walk):
                 return result
         self.inexact.add(node.result)
         return self._moved(node, result, error)
+
+    def _disturbed_complex(self, node: Node, op: Any, given: list[Array], result: Array) -> Array:
+        """The error of each part is a share of the whole number's length."""
+        if not (is_inexact(result.dtype) and result.size):
+            return result
+        lengths, real = [abs(x) if is_complex(x.dtype) else x for x in given], part_of(result.dtype)
+        error = 2 * FUNCTION_ULPS * _ulp(abs(result))
+        if op.name in ("power", "float_power"):
+            error = error * (1 + abs(given[1]) * (1 + abs(np.log(given[0]))))
+        elif isinstance(op, ops.AssociativeScan) or getattr(op, "combine", None) is np.multiply:
+            error = error * math.sqrt(min(given[0].size, LONGEST_CHAIN))
+        elif isinstance(op, ops.Matmul) or getattr(op, "combine", None) is np.add:
+            op = replace(op, dtype=real) if isinstance(op, ops.Matmul) else op
+            error = 2 * self._sum_error(op, lengths, op.evaluate(*lengths), None)
+        elif op.name in _EXACT_IN_PARTS or not isinstance(op, ops.Ufunc | ops.Cast):
+            if op.name not in ("add", "subtract") or node.result not in self.inexact:
+                return result
+        elif isinstance(op, ops.Cast) and node.result not in self.inexact:
+            return result
+        self.inexact.add(node.result)
+        moved = result.copy()
+        for part in (moved.real, moved.imag) if is_complex(result.dtype) else (moved,):
+            part[...] = self._moved(None, part, error)
+        return moved
 
     def _sum_error(self, op: Any, given: list[Array], result: Array, half: DType | None) -> Any:
         """For a sum or a product of many terms, in any order that is as good as NumPy's."""
@@ -212,7 +250,7 @@ class Disturbed(Walk):
 
     def _undefined(self, x: Array, where: Any) -> Array:
         self.has_choices |= bool(np.any(where))
-        if is_float(x.dtype):
+        if is_inexact(x.dtype):
             ends: Any = -np.inf, np.inf, np.nan
         else:
             ends = (0, 1) if x.dtype == bool else (np.iinfo(x.dtype).min, np.iinfo(x.dtype).max)
@@ -241,10 +279,17 @@ def _scan_error(op: ops.AssociativeScan, operands: list[Array], result: Array) -
 
 def same(a: Array, b: Array) -> Array:
     """For each element, whether it is the same number. Zeros have signs, and NaN has none."""
+    if is_complex(a.dtype):
+        return np.asarray(same(a.real, b.real) & same(a.imag, b.imag))
     if not is_float(a.dtype):
         return np.asarray(a == b)
     bits = f"u{a.itemsize}"
     return np.asarray((a.view(bits) == b.view(bits)) | ((a != a) & (b != b)))
+
+
+def _numbers(x: Array) -> Array:
+    """As float64, with the parts along a new first axis."""
+    return np.array([x.real, x.imag] if is_complex(x.dtype) else [x], FLOAT64)
 
 
 class Spread:
@@ -275,11 +320,12 @@ class Spread:
             return np.True_
         if key not in self._ranges:
             return same(found, centre)
-        (low, high, has_nan, has_signs), x = self._ranges[key], found.astype(FLOAT64)
+        (low, high, has_nan, has_signs), x = self._ranges[key], _numbers(found)
         margin = MARGIN * (high - low)
         is_inside = (high > low) & ((low - margin <= x) & (x <= high + margin) | np.isinf(margin))
         is_zero = (x == 0) & (low == 0) & (high == 0) & has_signs
-        return same(found, centre) | is_inside | (np.isnan(x) & has_nan) | is_zero
+        is_same = same(x, _numbers(centre)) if is_complex(found.dtype) else False
+        return same(found, centre) | (is_same | is_inside | np.isnan(x) & has_nan | is_zero).all(0)
 
     def _add_run(self) -> None:
         walk = Disturbed(self._runs, self._plain, *self._settings)
@@ -293,7 +339,7 @@ class Spread:
             if form(x) != form(centre):
                 self._unsettled.add(key)
             elif isinstance(x, np.ndarray) and isinstance(centre, np.ndarray):
-                x, centre = x.astype(FLOAT64), centre.astype(FLOAT64)
+                x, centre = _numbers(x), _numbers(centre)
                 low, high, nan, signs = self._ranges.get(key, (centre, centre, False, False))
                 signs = signs | (np.signbit(x) != np.signbit(centre))
                 self._ranges[key] = np.fmin(low, x), np.fmax(high, x), nan | np.isnan(x), signs

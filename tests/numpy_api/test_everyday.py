@@ -2,11 +2,9 @@
 
 # ruff: noqa: E501
 
-import warnings
-
 import numpy as np
 import pytest
-from comparing import numbers, refusal
+from comparing import assert_alike, numbers, outcome, refusal
 from differences import check_derivatives, smooth
 
 import refcomp as rc
@@ -127,32 +125,6 @@ def arguments(kind, extra=0):
     return *arrays, COUNTS.copy(), 3 + extra
 
 
-def outcome(function, given):
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            return function(*given), given
-    except Exception as error:
-        return error
-
-
-def assert_alike(found, wanted, tolerance):
-    if isinstance(wanted, Exception) or isinstance(found, Exception):
-        assert type(found) is type(wanted), [x for x in (found, wanted) if isinstance(x, Exception)]
-        return
-    assert type(found) is type(wanted)
-    if isinstance(wanted, tuple | list):
-        for x, y in zip(found, wanted, strict=True):
-            assert_alike(x, y, tolerance)
-    elif wanted is not None:
-        x, y = np.asarray(found), np.asarray(wanted)
-        scale = tolerance[y.dtype.itemsize] * abs(y[np.isfinite(y)] * 1.0).max(initial=1)
-        np.testing.assert_allclose(x, y, 0, scale * (y.dtype.kind == "f"), strict=True)
-        assert (x.flags.c_contiguous, x.flags.writeable) == (
-            y.flags.c_contiguous,
-            y.flags.writeable,
-        )
-
-
 @pytest.mark.parametrize("kind", ["float64", "float32", "int16", "NaN", "symbolic"])
 @pytest.mark.parametrize("code", (SMOOTH + OTHERS.lstrip()).split("\n")[1:-1], ids=lambda x: x[:24])
 def test_beside_numpy(code, kind):
@@ -160,7 +132,7 @@ def test_beside_numpy(code, kind):
     compiled = rc.compile(function, backend="numpy", dynamic=kind == "symbolic")
     for extra in range(1 + (kind == "symbolic")):
         found, wanted = (outcome(f, arguments(kind, extra)) for f in (compiled, function))
-        assert_alike(found, wanted, {1: 0, 2: 1e-3, 4: 2e-6, 8: 1e-13})
+        assert_alike(found, wanted, {2: 1e-3, 4: 2e-6, 8: 1e-13})
 
 
 @pytest.mark.parametrize("code", SMOOTH.split("\n")[1:-1], ids=lambda x: x[:24])

@@ -5,7 +5,18 @@ from refcomp.ir.ops.calls import Call, Rethrow
 from refcomp.ir.ops.control import Bind, Cond, Control, Loop, Opaque
 from refcomp.ir.ops.creation import Constant, Empty, Iota, SizeOf
 from refcomp.ir.ops.effects import Check, Commit, Raise, Write, WriteAt
-from refcomp.ir.ops.elementwise import Bitcast, Cast, Copy, Erf, Hold, Pointwise, Select, Ufunc
+from refcomp.ir.ops.elementwise import (
+    Bitcast,
+    Cast,
+    Complex,
+    Copy,
+    Erf,
+    Hold,
+    Imaginary,
+    Pointwise,
+    Select,
+    Ufunc,
+)
 from refcomp.ir.ops.indexing import Gather, Nonzero, Scatter, Update, View
 from refcomp.ir.ops.markers import Again, Checkpoint, Hook, OnGrad, RunHook, StopGradient
 from refcomp.ir.ops.matmul import Matmul
@@ -37,7 +48,9 @@ __all__ = [
     "Cast",
     "Check",
     "Commit",
+    "Complex",
     "Constant",
+    "Imaginary",
     "Copy",
     "Empty",
     "Erf",

@@ -162,21 +162,15 @@ class Call(Opaque):
                     sizes.setdefault(m.number, n) if isinstance(m, Unknown) else m for m, n in pairs
                 )
             if x.shape != shape or x.dtype != dtype:
-                raise self._disagreement(f"{x.dtype}{list(x.shape)}", f"{dtype}{list(shape)}")
+                raise disagreement(self.name, f"{x.dtype}{list(x.shape)}", f"{dtype}{list(shape)}")
             if x.base is not None and any(np.may_share_memory(x, given) for given in arrays):
                 raise RefcompError(
                     f"The op {self.name} returns an argument, or a view of one.", "Return a copy."
                 )
         for k, (low, high) in enumerate(self.limits):
             if not low <= sizes[k] <= high:  # type: ignore[operator]
-                raise self._disagreement(f"a size of {sizes[k]}", f"from {low} to {high}")
+                raise disagreement(self.name, f"a size of {sizes[k]}", f"from {low} to {high}")
         return [True, *sizes.values(), *results]
-
-    def _disagreement(self, found: str, declared: str) -> RefcompError:
-        return RefcompError(
-            f"The op {self.name} returns {found}, but its shape rule says {declared}.",
-            "Correct the body or the rule. rc.check_op compares them.",
-        )
 
     def _explained(self, error: BaseException) -> BaseException:
         is_refusal = type(error) is ValueError and str(error).endswith("read-only")
@@ -188,6 +182,13 @@ class Call(Opaque):
         )
         explained.__cause__ = error
         return explained
+
+
+def disagreement(name: str, found: str, declared: str) -> RefcompError:
+    return RefcompError(
+        f"The op {name} returns {found}, but its shape rule says {declared}.",
+        "Correct the body or the rule. rc.check_op compares them.",
+    )
 
 
 def _in_order(x: Array, order: Order | Layout) -> Array:

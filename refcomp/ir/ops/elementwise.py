@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from refcomp.ir.graph import Op
-from refcomp.ir.types import BOOL, FLOAT32, FLOAT64, DType, Type
+from refcomp.ir.types import BOOL, FLOAT32, FLOAT64, DType, Type, complex_of, is_complex, part_of
 from refcomp.shapes.affine import Shape, Size
 
 COMPARISONS = (np.less, np.less_equal, np.greater, np.greater_equal, np.equal, np.not_equal)
@@ -104,7 +104,33 @@ class Cast(Pointwise):
         return self.dtype
 
     def evaluate(self, *operands: Any) -> Any:
-        return operands[0].astype(self.dtype)
+        is_cut = is_complex(operands[0].dtype) and self.dtype.kind not in "bc"
+        return (operands[0].real if is_cut else operands[0]).astype(self.dtype)
+
+
+@dataclass(frozen=True)
+class Imaginary(Pointwise):
+    """That part of a complex number. A cast gives the other."""
+
+    def result_dtype(self, *dtypes: DType) -> DType:
+        assert is_complex(dtypes[0])
+        return part_of(dtypes[0])
+
+    def evaluate(self, *operands: Any) -> Any:
+        return operands[0].imag.copy()
+
+
+@dataclass(frozen=True)
+class Complex(Pointwise):
+    """From its two parts."""
+
+    def result_dtype(self, *dtypes: DType) -> DType:
+        assert dtypes[0] == dtypes[1] and dtypes[0] in (FLOAT32, FLOAT64)
+        return complex_of(dtypes[0])
+
+    def evaluate(self, *operands: Any) -> Any:
+        parts = np.stack(np.broadcast_arrays(*operands), -1)
+        return np.ascontiguousarray(parts).view(complex_of(parts.dtype))[..., 0]
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from refcomp.ir.graph import Op
-from refcomp.ir.types import INT64, DType, Type, is_float
+from refcomp.ir.types import INT64, DType, Type, is_complex, is_float, is_inexact
 
 # What a reduction, a scan or a scatter may combine with: associative and commutative.
 COMBINERS = frozenset(
@@ -20,8 +20,9 @@ def identity(combine: np.ufunc, dtype: DType) -> Any:
     """The element that changes nothing, as a NumPy scalar."""
     if combine not in (np.maximum, np.minimum):
         return np.array(combine.identity).astype(dtype)[()]
-    if is_float(dtype):
-        return dtype.type(-np.inf if combine is np.maximum else np.inf)
+    if is_inexact(dtype):
+        worst = -np.inf if combine is np.maximum else np.inf
+        return dtype.type(complex(worst, worst) if is_complex(dtype) else worst)
     if dtype.kind == "b":
         return np.bool_(combine is np.minimum)
     limits = np.iinfo(dtype)
@@ -40,7 +41,7 @@ def _without(operand: Type, axes: tuple[int, ...], dtype: DType) -> Type:
 
 def _accurately(x: Any) -> Any:
     """NumPy sums a strided axis one element at a time, which an oracle cannot afford."""
-    return x.astype(np.float64) if is_float(x.dtype) else x
+    return x.astype(complex if is_complex(x.dtype) else float) if is_inexact(x.dtype) else x
 
 
 @dataclass(frozen=True)

@@ -202,7 +202,7 @@ def _dtype_code(_: Table, x: np.dtype[Any]) -> list[str]:
     return ["bfloat16" if is_bfloat16(x) else x.char]
 
 
-_NUMBERS = list("?bhilqBHILQefd")
+_NUMBERS = list("?bhilqBHILQefdFD")
 _UFUNCS = np._core.umath  # type: ignore[attr-defined]
 _DOUBLE = struct.Struct("<d")
 
