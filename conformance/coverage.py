@@ -41,7 +41,7 @@ def required() -> set[str]:
             f"{_name(ufunc)}.{method.__name__}"
             for ufunc in lowerings
             for method in _METHODS
-            if isinstance(ufunc, np.ufunc) and ufunc.nin == 2 and _is_lowered(ufunc, method)
+            if isinstance(ufunc, np.ufunc) and ufunc.nin == 2 and _is_fused(ufunc, method)
         ),
     }
 
@@ -78,11 +78,12 @@ def _operators() -> list[str]:
     return [name for name, x in vars(Traced).items() if name in spellings and callable(x)]
 
 
-def _is_lowered(ufunc: np.ufunc, method: Any) -> bool:
+def _is_fused(ufunc: np.ufunc, method: Any) -> bool:
     function = functions(f"{_name(ufunc)}.{method.__name__}{_METHODS[method]}", 1)["op"]
     arrays = [np.ones(2, dtype) for dtype in (bool, np.int64, np.float64)]
     accepted = (x for x in arrays if not observe(function, [x]).error)
-    return any(not observe(rc.trace, [function, x]).error for x in accepted)
+    graphs = (observe(rc.trace, [function, x]).result for x in accepted)
+    return any(g and not any(isinstance(node.op, ops.Call) for node in g.nodes) for g in graphs)
 
 
 @functools.cache

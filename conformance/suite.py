@@ -26,6 +26,8 @@ SECTIONS = {
     "Sequences and sorting": table_everyday.SEQUENCES,
     "Statistics": table_everyday.STATISTICS,
     "Linear algebra and SciPy": table_everyday.ALGEBRA,
+    "Picking, and NumPy's own Python": table_everyday.PICKING,
+    "Library calls": table_everyday.LIBRARY,
     "Complex numbers": table_everyday.COMPLEX,
     "Python's control flow": table_control.PYTHON,
     "Higher-order ops": table_control.HIGHER_ORDER,

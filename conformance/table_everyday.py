@@ -69,6 +69,7 @@ ALGEBRA = (
     ),
     of_floats("scipy.special.expit(x), scipy.special.log_expit(x)", specials, VARIANCE),
     of_floats("scipy.special.logit(x / 16 + 0.5)", small, VARIANCE),
+    of_floats("scipy.special.gammaln(x * 1.25)", small, ROUNDED),
     of_floats("scipy.special.softmax(x, 1)", small, VARIANCE),
     of_floats("scipy.special.logsumexp(x, 1), scipy.special.log_softmax(x, 1)", small, LOG_OF_SUM),
 )
@@ -89,4 +90,29 @@ COMPLEX = (
         )
     ),
     of_floats("np.fft.fftfreq(8, x.max()), np.fft.rfftfreq(8, x.max())", square),
+)
+
+PICKING = (
+    moving("c = x.copy(); c.flat[::7] = x[:1]; c, x.flat[1::5], x.flags.c_contiguous"),
+    moving("c = x.copy(); np.putmask(c, x[::-1] > 0, x[:1]); c.put([3, 1], x); c"),
+    moving("np.choose(x > 0, [x, x[::-1]]), (x > 0).choose([x[:1], x])"),
+    moving("np.compress(x[:, :1].ravel() > 0, x, 0), x.compress(x.ravel() > 0)"),
+    moving("[+v for v in np.broadcast_arrays(x, x[:1])], x.to_device(x.device)"),
+    of_floats("np.can_cast(x, int), np.finfo(x.dtype).eps, np.iinfo(np.int8).max", small),
+    of_floats(
+        "x.astype(np.common_type(x)), np.vecdot(x, x), np.matvec(x, x), np.vecmat(x, x)", square
+    ),
+    of_floats("np.gradient(x), np.cross(x[:, :3], x[:, 3:]), np.polyval([1, 2, 3], x)", square),
+)
+
+LIBRARY = (
+    of_floats("np.percentile(x, 30, 0), np.quantile(x, [0.1, 1]), np.partition(x, 1)", square),
+    of_floats("np.nanpercentile(x, 30), np.nanquantile(x, 0.5), np.argpartition(x, 1)", square),
+    of_floats("x.argpartition(2), np.lexsort(x), np.isin(x, [1, 2]), np.digitize(x, [0])", square),
+    of_floats("np.ravel_multi_index(np.unravel_index(x.argmax(0), (2, 3)), (2, 3))", square),
+    of_floats("np.unpackbits(np.packbits(x > 0)), np.i0(x), np.sort_complex(x)", square),
+    of_floats("np.add.reduceat(x, [0, 2]), np.subtract.reduce(x), np.fmax.accumulate(x)", square),
+    of_floats("np.linalg.matrix_rank(x), np.linalg.cond(x), np.linalg.svdvals(x)", square),
+    of_floats("np.linalg.eig(x + 0j), np.linalg.eigvals(x + 0j), np.linalg.lstsq(x, x)", square),
+    of_floats("np.polyfit(np.arange(len(x)), x, 1), scipy.special.erfc(x)", square),
 )

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from refcomp.capture import draws
+from refcomp.capture.arguments import Labelled
 from refcomp.capture.containers import MAPPINGS, SEQUENCES
 from refcomp.capture.objects import (
     MISSING,
@@ -30,7 +31,8 @@ from refcomp.capture.sources import Source
 from refcomp.capture.targets import Holder, Target
 from refcomp.errors import RefcompError
 from refcomp.numpy_api import operators
-from refcomp.numpy_api.dispatch import evaluate_now
+from refcomp.numpy_api.dispatch import evaluate_now, is_plain
+from refcomp.numpy_api.flat import Flags
 from refcomp.numpy_api.traced import Traced
 from refcomp.trees import is_namedtuple
 
@@ -57,6 +59,10 @@ def get_attribute(tracer: Tracer, owner: Any, name: str) -> Any:
             return class_member(tracer, owner._instance, name, after=owner._after)
         case TracedPullback() if name == "saved_bytes":
             return owner.saved_bytes
+        case Flags():
+            return owner[name.upper()]
+        case Labelled():
+            return owner._attribute(name)
         case Unusable():
             raise owner._not_an_array()
         case enum.Enum():
@@ -273,6 +279,8 @@ def call_special(
     found, _ = class_attribute(tracer, cls, name)
     if name == "__getitem__" and any(instance._real is maker for maker in _ARRAY_MAKERS):
         tracer.outside.guard("{} is {}", source, instance._real)
+        if found is lookup(type(np.r_), name) and not is_plain(args):
+            return tracer.recorder.trace_through(found, (instance, *args), {})
         return evaluate_now(tracer.recorder, instance._real.__getitem__, *args)
     if _is_python(found):
         return tracer.call(class_member(tracer, instance, name), args, kwargs)

@@ -21,6 +21,7 @@ from refcomp.capture import attributes, draws, op_calls, sourceless
 from refcomp.capture.intrinsics import INTRINSICS, floating_point_errors, ignores_float_errors
 from refcomp.capture.objects import Function, Handle, Instance, Method
 from refcomp.capture.scopes import OuterScope, Scope
+from refcomp.capture.sources import listed
 from refcomp.capture.statements import Closure, Frame
 from refcomp.capture.syntax import find_definition
 from refcomp.custom import CustomOp
@@ -45,6 +46,7 @@ _PURE |= {collections.deque, dict.fromkeys, itertools.chain.from_iterable, typin
 _PURE |= {f for module in (itertools, operator) for f in vars(module).values() if callable(f)}
 _PURE -= {operator.is_, operator.is_not, operator.attrgetter, operator.methodcaller}
 _UNDER_ERRSTATE = np.errstate()(abs).__code__  # of what np.errstate makes as a decorator
+_CACHED_CALL = "{}(*{}, **dict(zip({}, {})))"
 _VALUE_TYPES = (list, tuple, dict, set, frozenset, str, bytes, int, float, range, slice)
 
 
@@ -83,14 +85,34 @@ def _call_instance(tracer: Tracer, instance: Instance, args: Args, kwargs: Kwarg
             tracer.attribute(instance, n) for n in ("func", "args", "keywords")
         )
         return tracer.call(function, (*first, *args), {**keywords, **kwargs})
-    if isinstance(real, functools._lru_cache_wrapper) and all(
-        map(dispatch.is_on_host, dispatch.leaves((args, kwargs)))
-    ):
-        # A cached function is meant to be called again, so each call's guards do just that.
-        args, kwargs = concrete((args, kwargs))
-        call = tracer.outside.source("{}(*{}, **{})", source, args, kwargs)
-        return tracer.outside.lift(real(*args, **kwargs), call)
+    if isinstance(real, functools._lru_cache_wrapper) and source:
+        if all(_is_key(tracer, x) for x in dispatch.leaves((args, kwargs))):
+            return _call_cached(tracer, instance, args, kwargs)
+    if source and type(real) is types.BuiltinMethodType and real.__name__ == "__subclasses__":
+        return list(
+            tracer.outside.lift(tuple(real()), tracer.outside.source("tuple({}())", source))
+        )
     return attributes.call_special(tracer, instance, "__call__", *args, **kwargs)
+
+
+def _is_key(tracer: Tracer, x: Any) -> bool:
+    """A plain value, or an object that a cache gave and that the program has left as it was."""
+    if isinstance(x, Instance) and x._source and x._source.code == _CACHED_CALL:
+        return id(getattr(x._real, "__dict__", x._real)) not in tracer.changes.written
+    return dispatch.is_on_host(x)
+
+
+def _call_cached(tracer: Tracer, function: Instance, args: Args, kwargs: Kwargs) -> Any:
+    """A cached function is meant to be called again, so each call's guards do just that."""
+    given = [*args, *kwargs.values()]
+    real = [x._real if isinstance(x, Instance) else concrete(x) for x in given]
+    parts = [x._source if isinstance(x, Instance) else y for x, y in zip(given, real)]
+    by_position, by_name = listed("(*)", parts[: len(args)]), listed("(*)", parts[len(args) :])
+    source = tracer.outside.source(
+        _CACHED_CALL, function._source, by_position, tuple(kwargs), by_name
+    )
+    result = function._real(*real[: len(args)], **dict(zip(kwargs, real[len(args) :])))
+    return tracer.outside.lift(result, source)
 
 
 def _inlined(tracer: Tracer, function: Function) -> Callable[..., Any]:
@@ -104,7 +126,10 @@ def _inlined(tracer: Tracer, function: Function) -> Callable[..., Any]:
         return Method(outside.read(real, source, "__wrapped__"))
     module = real.__globals__.get("__name__", "")
     is_library = module.partition(".")[0] in ("numpy", "scipy") and module != "numpy.lib.mixins"
-    if is_library and real is not type(np.s_).__getitem__:
+    is_followed = tracer.is_in_numpy and module.startswith(
+        ("numpy._core", "numpy.lib", "numpy.linalg")
+    )
+    if is_library and not is_followed and real is not type(np.s_).__getitem__:
         raise _cannot_call(real)
     if real.__code__.co_flags & (inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR):
         raise RefcompError("An async function cannot be compiled.", "Compile a plain helper.")

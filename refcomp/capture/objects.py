@@ -265,7 +265,7 @@ for _name in [*_OTHERS, *(prefix + name for name in _BINARY for prefix in ("", "
 
 
 _STAND_INS = "Traced HostScalar ScalarInput Foreign StandIn Handle Function Method Instance Super"
-_STAND_INS += " Wrapper RunTimeInt Condition Affine Counted"
+_STAND_INS += " Wrapper RunTimeInt Condition Affine Counted Flat Flags"
 _STAND_IN_NAMES = re.compile(rf"['\s.]({_STAND_INS.replace(' ', '|')}|Closure|Unusable)\b")
 
 

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from refcomp.capture import arguments
 from refcomp.capture.objects import (
     Function,
     Instance,
@@ -281,8 +282,12 @@ class Outside:
         return stand_in
 
     def _lift_object(self, value: Any, source: Source) -> Any:
+        if type(value) is np.memmap or arguments.is_host_tensor(value):
+            return self._as_array(value, source)
         if isinstance(value, np.ndarray | devices.DeviceArray):
             return self._lift_array(value, source)
+        if arguments.is_labelled(value):
+            return arguments.Labelled(self, value, source)
         if devices.is_foreign(value):
             return self._lift_array(
                 devices.adopt(value), self.source("{}({})", devices.adopt, source, name=str(source))
@@ -305,6 +310,17 @@ class Outside:
             self.guard("{}.__name__ == {}", source, value.__name__)
             return self.tracer.attribute(self.read(value, source, "__self__"), value.__name__)
         return Instance(self.tracer, type(value), value, source)
+
+    def _as_array(self, value: Any, source: Source) -> Any:
+        try:
+            array = arguments.host_array(value, str(source))
+        except RefcompError as error:
+            self.guard("{} is {}", source, value)
+            return Unusable(error.cause, error.advice)
+        plain = self.source(
+            "{}({}, {})", arguments.host_array, source, str(source), name=str(source)
+        )
+        return self._lift_array(array, plain)
 
     def _lift_array(self, array: Any, source: Source) -> Any:
         if problem := why_unusable(array):

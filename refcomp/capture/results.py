@@ -33,7 +33,20 @@ if TYPE_CHECKING:
 
 OUTPUTS = Source("run_the_graph()")  # bound by whoever runs the graph
 
-_IMMUTABLE = (bool, int, float, complex, str, bytes, range, enum.Enum, np.generic, np.dtype, type)
+_IMMUTABLE: tuple[type, ...] = (
+    bool,
+    int,
+    float,
+    complex,
+    str,
+    bytes,
+    range,
+    enum.Enum,
+    np.generic,
+    np.dtype,
+    type,
+)
+_IMMUTABLE += (np.finfo, np.iinfo)
 
 
 class Results:

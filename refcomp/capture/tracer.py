@@ -15,7 +15,16 @@ from typing import Any
 
 import numpy as np
 
-from refcomp.capture import assignment, attributes, calls, op_calls, replay, sourceless, wrappers
+from refcomp.capture import (
+    assignment,
+    attributes,
+    calls,
+    numpy_source,
+    op_calls,
+    replay,
+    sourceless,
+    wrappers,
+)
 from refcomp.capture.changes import Changes
 from refcomp.capture.containers import Containers
 from refcomp.capture.objects import (
@@ -57,11 +66,12 @@ class Tracer:
         self.has_notes = False  # of changes, for errors
         self.recorder.before_error = functools.partial(replay.note_changes, self)
         self.recorder.overridden = functools.partial(wrappers.overridden, self)
+        self.recorder.trace_through = functools.partial(numpy_source.trace_through, self)
         self.recorder.call_library = functools.partial(op_calls.call_library, self)
         self.recorder.is_differentiated = lambda: bool(self.differentiating)
         self.recorder.namespace = self.handle(np)
         self.inlined: dict[int, Callable[..., Any]] = {}  # by the id of the stand-in
-        self.has_sourceless = False
+        self.has_sourceless = self.is_in_numpy = False
         self.line = self.last_return = location  # of the interpreter
         self.assigned: dict[Slot, Location] = {}  # where each variable got its value
         self.held: list[Any] = [self.changes]  # the scopes of the calls in progress, and the like

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from refcomp.capture.arguments import Labelled
 from refcomp.capture.attributes import class_attribute, lookup
 from refcomp.capture.objects import MISSING, Instance
 from refcomp.ir.types import Kind
@@ -27,6 +28,8 @@ _UFUNC, _FUNCTION = "__array_ufunc__", "__array_function__"
 
 def overridden(tracer: Tracer, function: Any, args: tuple[Any, ...], kwargs: Any) -> Any:
     """A call of NumPy with objects among its arguments. NotImplemented if they have no say."""
+    if args and isinstance(args[0], Labelled) and function in _CONVERTERS:
+        return dispatch.call(tracer.recorder, function, (args[0]._array(), *args[1:]), kwargs)
     owner = getattr(function, "__self__", None)
     if isinstance(function, np.ufunc) or isinstance(owner, np.ufunc):
         ufunc, method = (owner, function.__name__) if owner else (function, "__call__")

@@ -5,9 +5,11 @@ arguments, and so learns the result's dtype and memory order, or meets the error
 """
 
 from refcomp.numpy_api import (  # noqa: F401 (importing a family registers it)
+    by_example,
     creation,
     einsum,
     fft,
+    flat,
     indexing,
     joining,
     linalg,

@@ -111,10 +111,18 @@ def ndarray(recorder: Recorder, shape: Any, dtype: Any = None, *, order: Any = N
 
 @lowers(np.full)
 def full(
-    recorder: Recorder, shape: Any, fill_value: Any, dtype: Any = None, order: Any = "C"
+    recorder: Recorder,
+    shape: Any,
+    fill_value: Any,
+    dtype: Any = None,
+    order: Any = "C",
+    *,
+    device: Any = None,
 ) -> Traced:
     value = operand(recorder, fill_value) if dtype is not None else as_array(recorder, fill_value)
-    return _blank(value, recorder, shape, value.dtype if dtype is None else dtype, order)
+    return _blank(
+        value, recorder, shape, value.dtype if dtype is None else dtype, order, device=device
+    )
 
 
 @lowers(np.full_like)
@@ -124,6 +132,7 @@ def full_like(recorder: Recorder, a: Any, fill_value: Any, *args: Any, **kwargs:
 
 @lowers(np.arange)
 def arange(recorder: Recorder, *args: Any, **kwargs: Any) -> Any:
+    np.empty(0, device=kwargs.pop("device", None))
     if (counted := _symbolic_range(recorder, args, kwargs)) is not None:
         return counted
     args, kwargs = concrete((args, kwargs))
@@ -239,8 +248,15 @@ def _fill_nested(target: Any, items: Any) -> None:
 
 @lowers(np.asarray, np.asanyarray)
 def asarray(
-    recorder: Recorder, a: Any, dtype: Any = None, order: Any = None, *, copy: bool | None = None
+    recorder: Recorder,
+    a: Any,
+    dtype: Any = None,
+    order: Any = None,
+    *,
+    copy: bool | None = None,
+    device: Any = None,
 ) -> Any:
+    np.empty(0, device=device)
     return array(recorder, a, dtype, copy=copy, order=order)
 
 
@@ -271,7 +287,10 @@ def astype(
     casting: str = "unsafe",
     subok: bool = True,
     copy: bool = True,
+    *,
+    device: Any = None,
 ) -> Traced:
+    np.empty(0, device=device)
     if casting == "same_value":
         raise RefcompError("casting='same_value' is not supported.", "Use casting='unsafe'.")
     x = operand(recorder, a)
@@ -279,6 +298,12 @@ def astype(
     if x.kind is not Kind.ARRAY:
         return new(x.term.astype(like.dtype), like)
     return _convert(x, like.dtype, True if copy else None, x.settled_order(order))
+
+
+@lowers(np.ndarray.to_device)
+def to_device(recorder: Recorder, a: Traced, device: Any, /) -> Traced:
+    np.empty(0).to_device(device)
+    return a
 
 
 @lowers(np.generic)

@@ -25,14 +25,14 @@ from refcomp.numpy_api.traced import (
 
 Function = Callable[..., Any]
 
-scipy_lowerings: dict[Any, Lowering] = {}  # by their names in scipy.special
+scipy_lowerings: dict[Any, Lowering] = {}  # by their names in scipy.special, or else np.ufunc
 
 _ArrayFunction: Any = type(np.sum)
 _SAVES_FILES = {np.save, np.savez, np.savez_compressed, np.savetxt}
 # Pure functions that take no array, and so are not array functions to NumPy.
-_OTHER_PURE_NAMES = """bartlett blackman broadcast_shapes diag_indices dtype finfo hamming hanning
-    identity eye iinfo indices isdtype isscalar issubdtype kaiser promote_types tri tril_indices
-    triu_indices"""
+_OTHER_PURE_NAMES = """bartlett blackman broadcast_shapes diag_indices dtype finfo fromfunction
+    hamming hanning identity eye iinfo indices isdtype isscalar issubdtype kaiser promote_types tri
+    tril_indices triu_indices"""
 _OTHER_PURE = {getattr(np, name) for name in _OTHER_PURE_NAMES.split()}
 # Of scalars these give a scalar, as ufuncs do.
 _KEEP_SCALARS = {
@@ -70,8 +70,11 @@ def is_erf(function: Any) -> bool:
 
 def _of_scipy(function: Any) -> Lowering | None:
     name, module = getattr(function, "__name__", ""), sys.modules.get("scipy.special")
-    is_special = module and name in scipy_lowerings and getattr(module, name) is function
-    return scipy_lowerings[name] if is_special else None
+    if not (module and isinstance(name, str) and vars(module).get(name) is function):
+        return None
+    if isinstance(function, np.ufunc) and name not in scipy_lowerings:
+        return functools.partial(scipy_lowerings[np.ufunc], function)
+    return scipy_lowerings.get(name)
 
 
 def call(recorder: Recorder, function: Function, args: tuple[Any, ...], kwargs: Any) -> Any:
@@ -91,6 +94,8 @@ def call(recorder: Recorder, function: Function, args: tuple[Any, ...], kwargs: 
     elif is_erf(function):
         function, args = np.ufunc.__call__, (function, *args)
     if (lowering := lowerings.get(function) or _of_scipy(function)) is None:
+        if function not in _SAVES_FILES and not is_plain((args, kwargs)):
+            return recorder.trace_through(function, args, kwargs)
         return evaluate_now(recorder, function, *args, **kwargs)
     try:
         return lowering(recorder, *args, **kwargs)
@@ -112,7 +117,7 @@ def refuse_arguments(function: Function, args: Any, kwargs: Any, error: TypeErro
         pass
     problem = str(error).rpartition("() ")[2]
     raise RefcompError(
-        f"refcomp's {_name(function)} {problem}.", "Leave that argument out."
+        f"refcomp's {name_of(function)} {problem}.", "Leave that argument out."
     ) from None
 
 
@@ -139,18 +144,30 @@ def leaves(x: Any) -> Iterator[Any]:
         yield x
 
 
-def evaluate_now(recorder: Recorder, function: Function, *args: Any, **kwargs: Any) -> Any:
-    """Run a pure NumPy function on known arguments. Its result is a constant of the graph."""
-    unsupported = RefcompError(
-        f"{_name(function)} is not supported on values that are only known at run time.",
+def is_plain(tree: Any) -> bool:
+    """Whether NumPy itself can be given these arguments now."""
+    return all(map(_is_plain, leaves(tree)))
+
+
+def _is_plain(leaf: Any) -> bool:
+    if isinstance(leaf, Foreign) and not callable(leaf):
+        raise leaf._not_an_array()
+    if isinstance(leaf, Traced):
+        return leaf.is_known()
+    return leaf is None or leaf is ... or isinstance(leaf, (*_PLAIN, np.ufunc))
+
+
+def needs_known_values(function: Function) -> RefcompError:
+    return RefcompError(
+        f"{name_of(function)} is not supported on values that are only known at run time.",
         "Call it outside the compiled function, and pass in the result.",
     )
-    for leaf in leaves((args, kwargs)):
-        if isinstance(leaf, Foreign) and not callable(leaf):
-            raise leaf._not_an_array()
-        plain = leaf is None or leaf is ... or isinstance(leaf, (*_PLAIN, np.ufunc))
-        if function in _SAVES_FILES or not (leaf.is_known() if isinstance(leaf, Traced) else plain):
-            raise unsupported
+
+
+def evaluate_now(recorder: Recorder, function: Function, *args: Any, **kwargs: Any) -> Any:
+    """Run a pure NumPy function on known arguments. Its result is a constant of the graph."""
+    if function in _SAVES_FILES or not is_plain((args, kwargs)):
+        raise needs_known_values(function)
     args, kwargs = concrete((args, kwargs))
     given = [(x, x.tobytes()) for x in leaves((args, kwargs)) if isinstance(x, np.ndarray)]
     result = function(*args, **kwargs)
@@ -159,7 +176,7 @@ def evaluate_now(recorder: Recorder, function: Function, *args: Any, **kwargs: A
     aliases = any(np.shares_memory(x, y) for i, x in enumerate(made) for y in arrays + made[:i])
     if aliases or any(array.tobytes() != before for array, before in given):
         raise RefcompError(
-            f"{_name(function)} is not supported where it writes to an array or gives a view.",
+            f"{name_of(function)} is not supported where it writes to an array or gives a view.",
             "Call it outside the compiled function, and pass in the result.",
         )
     return _with_constants(
@@ -174,7 +191,7 @@ def _with_constants(result: Any, constants: dict[int, Traced]) -> Any:
     return constants.get(id(result), result)
 
 
-def _name(function: Any) -> str:
+def name_of(function: Any) -> str:
     module = getattr(function, "__module__", None) or ""
     prefix = module.replace("numpy", "np") + "." if module.startswith("numpy") else ""
     return prefix + str(getattr(function, "__qualname__", function.__name__))

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from refcomp.custom import ArraySpec
+from refcomp.custom import ArraySpec, unknown_size
 from refcomp.ir.types import is_complex, part_of
 from refcomp.numpy_api.broadcasting import broadcast_shapes
 from refcomp.numpy_api.complex_parts import squared_length
@@ -132,7 +132,11 @@ _slogdet = routine(
 )
 _eigvalsh = routine("np.linalg.eigvalsh", np.linalg.eigvalsh, lambda a, _: _real(_cut(a, 1)))
 _eigh = routine("np.linalg.eigh", _tuple_from(np.linalg.eigh), lambda a, _: (_real(_cut(a, 1)), a))
-_pinv = routine("np.linalg.pinv", np.linalg.pinv, lambda a, _: _cut(a, 2, *a.shape[:-3:-1]))
+_pinv = routine(
+    "np.linalg.pinv",
+    lambda a, rcond, more: np.linalg.pinv(a, rcond, **more),
+    lambda a, *_: _cut(a, 2, *a.shape[:-3:-1]),
+)
 _qr = routine(
     "np.linalg.qr",
     lambda a, mode, k: tuple(np.linalg.qr(a, mode)),
@@ -191,8 +195,9 @@ def eigh(xp: Namespace, a: Any, UPLO: Any = "L") -> Any:
 
 
 @composes(np.linalg.pinv)
-def pinv(xp: Namespace, a: Any, rcond: Any = None) -> Any:
-    return _pinv(xp, _in_lapack(_matrices(xp, np.linalg.pinv, a, is_square=False)), rcond)
+def pinv(xp: Namespace, a: Any, rcond: Any = None, **options: Any) -> Any:
+    a = _in_lapack(_matrices(xp, np.linalg.pinv, a, is_square=False))
+    return _pinv(xp, a, rcond, options)
 
 
 def _shorter_side(xp: Namespace, a: Any) -> Any:
@@ -208,6 +213,32 @@ def qr(xp: Namespace, a: Any, mode: Any = "reduced") -> Any:
     q, r = _qr(xp, a, *given)
     r = fresh(r, probe(np.linalg.qr, a, "r"))
     return r if mode == "r" else _RESULTS.QRResult(q, r)
+
+
+@composes(np.linalg.svdvals)
+def svdvals(xp: Namespace, x: Any, /) -> Any:
+    return svd(xp, x, compute_uv=False)
+
+
+def _lstsq_shapes(a: Any, b: Any, rcond: Any, k: Any) -> tuple[ArraySpec, ...]:
+    """There are residuals only if the rank is full."""
+    residuals = ArraySpec((unknown_size(0, b.shape[1] if b.ndim > 1 else 1),), part_of(a.dtype))
+    solution = ArraySpec((a.shape[1], *b.shape[1:]), a.dtype)
+    return solution, residuals, ArraySpec((), np.int32), _real(_cut(a, 2, k))
+
+
+_lstsq = routine(
+    "np.linalg.lstsq", lambda a, b, rcond, k: np.linalg.lstsq(a, b, rcond), _lstsq_shapes
+)
+
+
+@composes(np.linalg.lstsq)
+def lstsq(xp: Namespace, a: Any, b: Any, rcond: Any = None) -> Any:
+    dtype = probe(np.linalg.lstsq, a := xp.asarray(a), b := xp.asarray(b))[0].dtype
+    x, residuals, rank, values = _lstsq(
+        xp, a.astype(dtype), b.astype(dtype), rcond, _shorter_side(xp, a)
+    )
+    return x, residuals, rank[()], values
 
 
 @composes(np.linalg.svd)

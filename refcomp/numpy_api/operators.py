@@ -242,6 +242,7 @@ PROPERTIES: dict[str, Callable[[Any], Any]] = {
     "mT": lambda x: np.matrix_transpose(x),
     "real": lambda x: np.real(x),
     "imag": lambda x: np.imag(x),
+    "device": lambda x: "cpu",  # the only one that NumPy's functions accept
     "itemsize": lambda x: x.dtype.itemsize,
     "nbytes": lambda x: x.size * x.dtype.itemsize,
     "strides": _strides,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -99,8 +100,34 @@ def inner(recorder: Recorder, a: Any, b: Any) -> Any:
 @lowers(np.vdot)
 def vdot(recorder: Recorder, a: Any, b: Any) -> Any:
     a, b = as_array(recorder, a), as_array(recorder, b)
-    a = a.conj() if is_complex(a.dtype) else a
-    return dot(recorder, reshaped(a, (a.count,)), reshaped(b, (b.count,)))
+    return dot(recorder, reshaped(_conjugated(a), (a.count,)), reshaped(b, (b.count,)))
+
+
+def _conjugated(a: Any) -> Any:
+    return a.conj() if is_complex(a.dtype) else a
+
+
+@lowers(np.vecdot)
+def vecdot(recorder: Recorder, x1: Any, x2: Any, /, *, axis: Any = -1) -> Any:
+    a, b, axis = as_array(recorder, x1), as_array(recorder, x2), concrete(axis)
+    message = "vecdot: the operands have a mismatch in their core dimension"
+    like = probe(np.vecdot, a, b, axis=axis)
+    if not are_equal(recorder, (a.sizes[axis],), (b.sizes[axis],), ValueError, message):
+        raise ValueError(message)
+    both: list[Any] = [_conjugated(a), b]
+    rows, columns = (np.moveaxis(x, axis, -1)[..., None, :] for x in both)
+    return new((rows @ columns.mT)[..., 0, 0].term, like)
+
+
+def _with_vector(function: Any, recorder: Recorder, x1: Any, x2: Any, /) -> Any:
+    like = probe(function, a := as_array(recorder, x1), b := as_array(recorder, x2))
+    if function.__name__ == "matvec":
+        return new((a @ b[..., None])[..., 0].term, like)
+    return new((_conjugated(a)[..., None, :] @ b)[..., 0, :].term, like)
+
+
+for _function in (np.matvec, np.vecmat):
+    lowers(_function)(functools.partial(_with_vector, _function))
 
 
 @lowers(np.outer)

@@ -73,6 +73,7 @@ class Recorder(Builder):
         self.host_integer: Callable[[Size], Any] = lambda size: size  # a backed size's stand-in
         self.before_error: Callable[[], None] = lambda: None  # ahead of what may raise
         self.overridden: Callable[..., Any] = lambda *_: NotImplemented  # by the user's classes
+        self.trace_through: Callable[..., Any] = NotImplemented  # what NumPy wrote in Python
         self.call_library: Callable[..., Any] = NotImplemented  # given a `Definition` and arguments
         self.is_differentiated: Callable[[], bool] = lambda: False
         self.takes_variables = True  # whether the emitter does

@@ -10,7 +10,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from refcomp.errors import RefcompError
 from refcomp.ir import ops
-from refcomp.ir.ops.reductions import COMBINERS, identity
+from refcomp.ir.ops.reductions import identity
 from refcomp.ir.terms import Term
 from refcomp.ir.types import (
     BOOL,
@@ -62,13 +62,7 @@ def _axes(x: Traced, axis: Any) -> tuple[int, ...]:
 
 
 def _combiner(ufunc: np.ufunc, dtype: DType) -> np.ufunc:
-    combine: np.ufunc = _ON_BOOLEANS.get(ufunc, ufunc) if dtype == BOOL else ufunc
-    if combine not in COMBINERS:
-        raise RefcompError(
-            f"A reduction with np.{ufunc.__name__} is not supported.",
-            "Reduce with add, multiply, maximum, minimum, or a logical or bitwise ufunc.",
-        )
-    return combine
+    return _ON_BOOLEANS.get(ufunc, ufunc) if dtype == BOOL else ufunc
 
 
 def _loop_dtype(ufunc: np.ufunc, x: Traced, dtype: Any, out: Traced | None) -> DType:
@@ -97,7 +91,6 @@ def _mask(x: Traced, where: Any) -> Term | None:
     return assignable(_flags(x, where).converted(BOOL), x.sizes).broadcast_to(x.sizes)
 
 
-@lowers(np.ufunc.reduce)
 def reduce(
     recorder: Recorder,
     ufunc: np.ufunc,
@@ -288,7 +281,6 @@ def _position(
     return deliver(result.unsqueeze(axes) if keepdims else result, like, out)
 
 
-@lowers(np.ufunc.accumulate)
 def accumulate(
     recorder: Recorder,
     ufunc: np.ufunc,

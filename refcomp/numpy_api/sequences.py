@@ -25,11 +25,14 @@ def linspace(
     endpoint: Any = True,
     retstep: Any = False,
     dtype: Any = None,
+    axis: Any = 0,
+    *,
+    device: Any = None,
 ) -> Any:
     size, endpoint = extent_of(xp.recorder, num), bool(concrete(endpoint))
     message = "Number of samples, {}, must be non-negative."
     xp.recorder.require([Relation(size, ">=", 0)], ValueError, message, size)
-    num, own = integer(xp.recorder, size), probe(np.linspace, start, stop, 2).dtype
+    num, own = integer(xp.recorder, size), probe(np.linspace, start, stop, 2, device=device).dtype
     start, stop = (operand(xp.recorder, x) for x in (start, stop))
     delta, gaps = xp.asarray(xp.subtract(stop, start, dtype=own)), xp.asarray(num - endpoint)
     places = xp.arange(num)[(..., *[None] * delta.ndim)]
@@ -38,6 +41,7 @@ def linspace(
     y = np.where((step == 0).any(), y / divisor * delta, y * step)  # it may have underflowed
     y = (y + start).astype(own)
     y = np.where((places == gaps) & (gaps > 0), stop, y).astype(own) if endpoint else y
+    y = np.moveaxis(y, 0, axis) if concrete(axis) else y
     if dtype is not None:
         y = (np.floor(y) if np.issubdtype(dtype, np.integer) else y).astype(dtype)
     return (y, step if num > endpoint else np.nan) if concrete(retstep) else y

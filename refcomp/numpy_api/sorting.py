@@ -48,14 +48,16 @@ def argsort(xp: Namespace, a: Any, axis: Any = -1, kind: Any = None, *, stable: 
     return _argsort(xp, a, axis, "stable" if stable else kind)
 
 
-def _unique_shapes(a: Any, *wanted: bool) -> Any:
+def _unique_shapes(a: Any, options: Any, *wanted: bool) -> Any:
     count = unknown_size(0, math.prod(a.shape))
     values, (firsts, inverse, counts) = ArraySpec((count,), a.dtype), [(count,), a.shape, (count,)]
     others = [ArraySpec(x, np.intp) for x, flag in zip((firsts, inverse, counts), wanted) if flag]
     return (values, *others) if others else values
 
 
-_unique = routine("np.unique", np.unique, _unique_shapes)
+_unique = routine(
+    "np.unique", lambda a, options, *wanted: np.unique(a, *wanted, **options), _unique_shapes
+)
 
 
 @composes(np.unique)
@@ -65,9 +67,15 @@ def unique(
     return_index: Any = False,
     return_inverse: Any = False,
     return_counts: Any = False,
+    axis: Any = None,
+    **options: Any,
 ) -> Any:
+    probe(np.unique, ar := xp.asarray(ar), **(options := concrete(options)))
+    if axis is not None:
+        raise unsupported("np.unique along an axis")
     wanted = map(bool, concrete((return_index, return_inverse, return_counts)))
-    return _unique(xp, xp.asarray(ar), *wanted)
+    found = _unique(xp, ar, options, *wanted)
+    return tuple(map(xp.asarray, found)) if isinstance(found, tuple) else found
 
 
 def _halvings(xp: Namespace, a: Any) -> int:

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import functools
+import math
 import sys
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from refcomp.numpy_api import by_example
 from refcomp.numpy_api.composing import Namespace, fresh, lowering_of, require_real
 from refcomp.numpy_api.dispatch import scipy_lowerings
 from refcomp.numpy_api.recorder import Recorder
@@ -26,6 +29,13 @@ def _special(body: Function) -> Function:
 
     scipy_lowerings[body.__name__] = lowering
     return body
+
+
+def _other_ufunc(ufunc: np.ufunc, recorder: Recorder, *args: Any, **kwargs: Any) -> Any:
+    return lowering_of(ufunc, functools.partial(by_example.call, ufunc))(recorder, *args, **kwargs)
+
+
+scipy_lowerings[np.ufunc] = _other_ufunc
 
 
 def _in_its_dtype(xp: Namespace, name: str, x: Any, *args: Any) -> tuple[Any, Any]:
@@ -54,6 +64,46 @@ def logit(xp: Namespace, x: Any, /) -> Any:
     is_central = abs(x - 0.5) < 0.2  # where the quotient is near 1
     near = 2 * np.arctanh(np.where(is_central, 2 * x - 1, 0))
     return fresh(np.where(is_central, near, np.log(x / (1 - x))), like)
+
+
+_STIRLING = 1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188, -691 / 360360, 1 / 156
+_STIRLING_FROM = 10.5
+
+
+def _polynomial(coefficients: Any, x: Any) -> Any:
+    return functools.reduce(lambda total, c: total * x + c, reversed(coefficients))
+
+
+@functools.cache
+def _about_two(terms: int) -> list[float]:
+    """The Taylor series of gammaln(2 + t) / t."""
+    zeta = _theirs("zetac")
+    return [1 - np.euler_gamma, *((-1) ** k * float(zeta(k)) / k for k in range(2, terms))]
+
+
+def _log_gamma(x: Any) -> Any:
+    """For x > 0. Each form gets only numbers of its own range, to keep the derivative finite."""
+    is_large = x > _STIRLING_FROM
+    large, small = np.where(is_large, x, _STIRLING_FROM), np.where(is_large, 2, x)
+    tail = _polynomial(_STIRLING, 1 / (large * large)) / large + (math.log(2 * math.pi) - 1) / 2
+    t = small - (n := np.rint(small))
+    factors = np.where(n < 1, small * (small + 1), np.where(n < 2, small, 1))
+    for k in range(2, int(_STIRLING_FROM)):
+        factors = factors * np.where(n > k, t + k, 1)
+    near = t * _polynomial(_about_two(3 * x.itemsize + 4), t)
+    near = near + np.where(n < 2, -np.log(factors), np.log(factors))
+    return np.where(is_large, (large - 0.5) * (np.log(large) - 1) + tail, near)
+
+
+@_special
+def gammaln(xp: Namespace, x: Any, /) -> Any:
+    x, like = _in_its_dtype(xp, "gammaln", x)
+    negative = np.where(x < 0, x, -0.5)
+    wave = abs(np.sin(np.pi * (negative - np.rint(negative))))
+    positive = _log_gamma(np.where(x < 0, 1 - x, x))
+    found = np.where(x < 0, math.log(math.pi) - np.log(wave) - positive, positive)
+    found = np.where((x <= 0) & (x == np.rint(x)), np.inf, found)
+    return fresh(np.where(x == -np.inf, float(_theirs("gammaln")(-np.inf)), found), like)
 
 
 @_special

@@ -451,15 +451,15 @@ def as_array(recorder: Recorder, x: Any) -> Traced:
     return new(traced.converted(traced.dtype))
 
 
-def _map_traced(function: Callable[[Traced], Any], x: Any) -> Any:
+def map_traced(function: Callable[[Traced], Any], x: Any) -> Any:
     if isinstance(x, Traced):
         return function(x)
     if isinstance(x, list | tuple):
-        return (list if isinstance(x, list) else tuple)(_map_traced(function, item) for item in x)
+        return (list if isinstance(x, list) else tuple)(map_traced(function, item) for item in x)
     if isinstance(x, dict):
-        return {key: _map_traced(function, item) for key, item in x.items()}
+        return {key: map_traced(function, item) for key, item in x.items()}
     if isinstance(x, slice):
-        return slice(*_map_traced(function, (x.start, x.stop, x.step)))
+        return slice(*map_traced(function, (x.start, x.stop, x.step)))
     if isinstance(x, Foreign):
         if x._unwrapped() is x:
             raise x._not_an_array()
@@ -469,17 +469,17 @@ def _map_traced(function: Callable[[Traced], Any], x: Any) -> Any:
 
 def concrete(x: Any) -> Any:
     """A size, an axis or a flag, with nothing traced left in it."""
-    return _map_traced(lambda traced: traced.concrete(), x)
+    return map_traced(lambda traced: traced.concrete(), x)
 
 
 def probe(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """NumPy's result for miniatures of the arguments."""
-    small_args, small_kwargs = _map_traced(lambda traced: traced.miniature(), (args, kwargs))
+    small_args, small_kwargs = map_traced(lambda traced: traced.miniature(), (args, kwargs))
     try:
         result = function(*small_args, **small_kwargs)
     except ValueError as error:
         sizes: list[Size] = []
-        _map_traced(lambda traced: sizes.extend(traced.sizes), (args, kwargs))
+        map_traced(lambda traced: sizes.extend(traced.sizes), (args, kwargs))
         if not is_backed(*sizes):  # the miniature's size is a guess, so the error may be too
             raise RefcompError(
                 f"This fails for some sizes ({error}), and a size here depends on the data.",

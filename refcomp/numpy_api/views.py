@@ -12,7 +12,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from refcomp.errors import RefcompError
 from refcomp.ir.steps import Broadcast, Reshape, Slice, Transpose
 from refcomp.ir.types import Kind
-from refcomp.numpy_api.broadcasting import assignable
+from refcomp.numpy_api.broadcasting import assignable, broadcast_shapes
 from refcomp.numpy_api.contiguity import contiguous, require_sure, reshapeable
 from refcomp.numpy_api.recorder import Recorder
 from refcomp.numpy_api.traced import (
@@ -201,6 +201,13 @@ def broadcast_to(recorder: Recorder, array: Any, shape: Any, subok: bool = False
     return Traced(recorder, source.storage, (*source.steps, step), source.term.view(step).value)
 
 
+@lowers(np.broadcast_arrays)
+def broadcast_arrays(recorder: Recorder, *args: Any, subok: bool = False) -> tuple[Traced, ...]:
+    arrays = [as_array(recorder, x) for x in args]
+    shape = broadcast_shapes(recorder, *(x.sizes for x in arrays))
+    return tuple(x if x.sizes == shape else broadcast_to(recorder, x, shape) for x in arrays)
+
+
 @lowers(np.flip)
 def flip(recorder: Recorder, m: Any, axis: Any = None) -> Any:
     array = as_array(recorder, m)
@@ -251,3 +258,4 @@ def _classify(function: Function, recorder: Recorder, *args: Any, **kwargs: Any)
 
 
 _register(_classify, np.result_type, np.isscalar, np.iscomplexobj, np.isrealobj, np.iterable)
+_register(_classify, np.can_cast, np.common_type, np.finfo, np.iinfo)

@@ -2,6 +2,7 @@
 
 # ruff: noqa: E501
 
+import mpmath
 import numpy as np
 import pytest
 from comparing import assert_alike, numbers, outcome, refusal
@@ -53,6 +54,14 @@ special.expit(m), special.log_expit(m), special.logit(1 / (2.1 + m * m)), specia
 special.softmax(m), special.softmax(a, 1), special.log_softmax(m, 0)
 special.logsumexp(m), special.logsumexp(a, (0, 2), keepdims=True), special.logsumexp(a, 1)
 np.bincount(i, v[: len(i)])
+np.gradient(m), np.gradient(v, 0.5, edge_order=2), np.cross(m[:, :3], v[:3]), np.polyval(v[:3], m), np.sinc(m / 3)
+np.trapezoid(m, axis=0), np.rot90(m), np.cumulative_sum(v, include_initial=True), np.vander(v, 3), np.diagflat(v)
+np.block([[m, m], [m, m]]), np.insert(v, 1, v[0]), np.delete(m, 1, 0), np.ediff1d(v), np.r_[v, 1, v], np.c_[v, v]
+np.apply_along_axis(lambda r: r[:2] * r[0], 0, m), np.select([m > 99, m < 99], [m, -m], 7), np.resize(v, (3, 3))
+np.vecdot(a, a[0]), np.vecdot(m, m, axis=0), np.matvec(a, s[0]), np.vecmat(s[0], s), multi_dot([s, s, s[0]])
+vector_norm(a, axis=(0, 2), keepdims=True), matrix_norm(a), outer(v, v), trace(s), np.logspace(0, v[0] / 4, 4)
+np.choose(i, [s[0], s[1], 7, s]), np.compress(i > 0, s, 1), m.flat[3], m.flat[1::4], np.broadcast_arrays(s, s[0])[1] * 1
+special.gammaln(abs(m) * 3 + 0.3), np.fromfunction(lambda p, q: p * v[0] + q, (2, 3))
 """
 OTHERS = """
 np.roll(v, i[0]), np.roll(m, int(i[1]) - 9, 0), np.roll(v[v > 0], 1), np.roll(m[:0], 1, 0)
@@ -101,6 +110,19 @@ inv(m)
 inv(s * 0)
 cholesky(-well(s))
 solve(well(s), v)
+np.unique_all(m), np.unique_inverse(v[0, ...]), np.sort(np.unique_values(v)), np.union1d(i, i + 1), np.setdiff1d(i, [1])
+np.percentile(m, [10, 50], axis=0), np.nanquantile(m[m > 0], 0.3), np.partition(v, 2), v.argpartition(1), np.lexsort((i, s[0, :5]))
+np.isin(m, i), np.digitize(m, [0, 1]), np.unravel_index(m.argmax(), m.shape), np.packbits(m > 0), np.array_equal(m, m)
+matrix_rank(s), matrix_rank(s[0]), cond(s), svdvals(s), pinv(s, rtol=0.1), eigvals(s + 0j), lstsq(s[:, :2], s[0]), np.polyfit(i, s[0, :5], 1)
+np.add.reduceat(m, [0, 2]), np.subtract.reduce(v), np.logaddexp.reduce(m, 1), np.fmax.accumulate(v), special.erfc(m), special.xlogy(k, v)
+np.fill_diagonal(s, v[:2]), np.put(m, i, v[:3]), v.put([9, -9], k, "wrap"), np.putmask(a, a > 0, i), np.put_along_axis(m, i[None, :1], 9, 0)
+len(m.flat), [x for x in v[:2].flat], m.flags.c_contiguous, m[::2].flags["F"], np.piecewise(v, [v < 0], [abs, 3])
+np.finfo(np.result_type(m, 1.0)).eps, np.can_cast(m, int), np.arange(3, device=m.device), m.to_device("cpu"), np.asarray(m, device="cpu")
+np.put(v, 99, 1)
+np.choose(i, [1, 2])
+np.vecdot(m, v)
+np.gradient(v[:1])
+np.zeros(2, device="gpu")
 """
 PREAMBLE = """
 import numpy as np
@@ -154,6 +176,32 @@ def test_windows_and_diagonals_are_views(backend):
     assert diagonal[1] == windows[0, 1, 1] == 99
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_gammaln_everywhere(dtype, backend):
+    special, limits = pytest.importorskip("scipy.special"), np.finfo(dtype)
+    near = np.geomspace(limits.eps, 1, 200)
+    wide = [np.geomspace(limits.tiny, limits.max / 1e3, 300), np.linspace(0, 30, 1201)]
+    x = np.concatenate([*wide, 1 - near, 1 + near, 2 - near, 2 + near, [np.inf, np.nan]])
+    compiled, x = rc.compile(lambda x: special.gammaln(x), backend=backend), x.astype(dtype)
+    with mpmath.workdps(40):  # SciPy's own has few right digits near 1 and 2
+        true = [float(mpmath.loggamma(k)) if 0 < k < 3 else special.gammaln(k) for k in x.tolist()]
+    np.testing.assert_allclose(compiled(x), true, 8 * limits.eps)
+    # Below zero it is the difference of two such terms.
+    found, true = compiled(-x), special.gammaln(-x.astype(float))
+    np.testing.assert_allclose(found, true, 8 * limits.eps, 32 * limits.eps)
+
+
+def test_writes_through_flat(backend):
+    def f(m, k):
+        m.T.flat[1::3] = [7, 8]
+        m.flat[k] = -1
+        m[1, 1, ...].flat[0] = 5
+        return m
+
+    found = rc.compile(f, backend=backend)(numbers(3, 4), np.int64(-2))
+    np.testing.assert_array_equal(found, f(numbers(3, 4), -2))
+
+
 def test_einsum_finds_a_cheap_order():
     chain = rc.compile(lambda m, v: np.einsum("ij,jk,kl,l", m, m, m, v))
     assert chain.explain(np.ones((999, 999)), np.ones(999)).peak_bytes < 999 * 999
@@ -166,6 +214,15 @@ def test_einsum_finds_a_cheap_order():
         lambda m: np.unique(m, axis=0),
         lambda m: np.histogram(m, "auto"),
         lambda m: np.meshgrid(m, m, copy=False),
+        lambda m: np.percentile(m, 50, overwrite_input=True),
+        lambda m: np.subtract.reduce(m, out=m[0]),
+        lambda m: np.place(m, m > 0, [1]),
+        lambda m: np.shares_memory(m, m),
+        lambda m: np.array_str(m),
+        lambda m: m.flat + 1,
+        lambda m: m.flat == 1,
+        lambda m: m.flags.owndata,
+        rc.grad(lambda m: np.percentile(m, 9)),
         rc.grad(lambda m: np.linalg.eigvalsh(m).sum()),
     ],
 )

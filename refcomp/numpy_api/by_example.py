@@ -1,0 +1,141 @@
+"""Library calls whose shapes follow from their arguments' shapes, as an example then shows."""
+
+from __future__ import annotations
+
+import functools
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from refcomp.custom import ArraySpec
+from refcomp.errors import RefcompError
+from refcomp.ir.ops.reductions import COMBINERS
+from refcomp.ir.types import Kind
+from refcomp.numpy_api import dispatch, reductions
+from refcomp.numpy_api.composing import Namespace, composes, lowering_of, unsupported
+from refcomp.numpy_api.library import routine
+from refcomp.numpy_api.recorder import Recorder
+from refcomp.numpy_api.traced import (
+    HostScalar,
+    Traced,
+    integer,
+    lowerings,
+    map_traced,
+    new,
+    require_supported,
+    specialised,
+)
+from refcomp.shapes.affine import Size, is_static
+
+Function = Callable[..., Any]
+
+
+def _example(function: Function, given: Any, number: Callable[[Any], int]) -> Any:
+    def ones(x: Traced) -> Any:
+        if x.dtype.kind in "iu" and is_static(*x.sizes) and x.is_known():
+            return x.concrete()
+        shape = [n if isinstance(n, int) else number(n) for n in x.sizes]
+        return np.ones_like(x.miniature(), shape=shape) if x.kind is Kind.ARRAY else x.miniature()
+
+    args, kwargs = map_traced(ones, given)
+    with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
+        return function(*args, **kwargs)
+
+
+def _parts(result: Any) -> tuple[Any, ...]:
+    return result if isinstance(result, tuple) else (result,)
+
+
+def _shapes(recorder: Recorder, function: Function, given: Any) -> tuple[Any, list[list[Size]]]:
+    """A size of the result that follows a symbolic one through two examples is that one."""
+    sizes = (n for x in dispatch.leaves(given) if isinstance(x, Traced) for n in x.sizes)
+    if symbolic := list(dict.fromkeys(n for n in sizes if not isinstance(n, int))):
+        trials = [{n: 2 * k + first for k, n in enumerate(symbolic)} for first in (17, 42)]
+        by_numbers = {(trials[0][n], trials[1][n]): n for n in symbolic}
+        try:
+            a, b = (_example(function, given, trial.__getitem__) for trial in trials)
+            each = (zip(np.shape(x), np.shape(y)) for x, y in zip(_parts(a), _parts(b)))
+            return a, [[m if m == n else by_numbers[m, n] for m, n in pairs] for pairs in each]
+        except (ValueError, IndexError, TypeError, KeyError):
+            pass
+    try:
+        like = _example(function, given, functools.partial(specialised, recorder))
+    except (ValueError, IndexError) as error:
+        if isinstance(error, np.exceptions.AxisError):
+            raise
+        raise RefcompError(  # the user's own numbers might have passed
+            f"This call fails for arrays of ones, which are tried for its result's shape: {error}",
+            "If the arguments are right, call it outside the compiled function.",
+        ) from None
+    return like, [list(np.shape(x)) for x in _parts(like)]
+
+
+def _setting(x: Traced) -> Any:
+    """An int may be an axis or a degree."""
+    return x.concrete() if isinstance(x, HostScalar) and x.dtype.kind in "biu" else x
+
+
+def _run(function: Function, args: Any, kwargs: Any) -> tuple[Any, ...]:
+    return tuple(map(np.asarray, _parts(function(*args, **kwargs))))
+
+
+def call(function: Function, xp: Namespace, /, *args: Any, **kwargs: Any) -> Any:
+    given, recorder = map_traced(_setting, (args, kwargs)), xp.recorder
+    like, shapes = _shapes(recorder, functools.partial(_without_writes, function), given)
+    dtypes = [require_supported(np.asarray(x).dtype) for x in _parts(like)]
+    specs = [ArraySpec([integer(recorder, n) for n in x], y) for x, y in zip(shapes, dtypes)]
+    run = routine(
+        dispatch.name_of(function), functools.partial(_run, function), lambda *_: tuple(specs)
+    )
+    results = [new(x.term, each) for x, each in zip(run(xp, *given), _parts(like))]
+    return getattr(like, "_make", tuple)(results) if isinstance(like, tuple) else results[0]
+
+
+def _without_writes(function: Function, *args: Any, **kwargs: Any) -> Any:
+    arrays = [x for x in dispatch.leaves((args, kwargs)) if isinstance(x, np.ndarray)]
+    result = function(*args, **kwargs)
+    if kwargs.get("overwrite_input") or any(x is y for x in _parts(result) for y in arrays):
+        raise unsupported(f"{dispatch.name_of(function)} that writes to an argument")
+    return result
+
+
+_NAMES = """percentile quantile nanpercentile nanquantile partition argpartition lexsort isin
+    digitize polyfit unravel_index ravel_multi_index packbits unpackbits i0 sort_complex"""
+for _function in (
+    *(getattr(np, name) for name in _NAMES.split()),
+    *(np.linalg.matrix_rank, np.linalg.cond, np.ndarray.argpartition),
+):
+    composes(_function)(functools.partial(call, _function))
+
+
+def _eigenvalues(function: Function, xp: Namespace, a: Any) -> Any:
+    a = xp.asarray(a)
+    if np.linalg.eigvals(np.ones((1, 1), a.dtype)).dtype.kind != "c":
+        raise RefcompError(
+            "The eigenvalues of a real matrix have a dtype that depends on the data.",
+            "Make the matrix complex first, or use eigh or eigvalsh for a symmetric one.",
+        )
+    return call(function, xp, a)
+
+
+for _function in (np.linalg.eig, np.linalg.eigvals):
+    composes(_function)(functools.partial(_eigenvalues, _function))
+
+
+def of_ufunc(method: str, recorder: Recorder, ufunc: np.ufunc, *args: Any, **kwargs: Any) -> Any:
+    function = getattr(ufunc, method)
+    return lowering_of(function, functools.partial(call, function))(recorder, *args, **kwargs)
+
+
+def _fused_or_not(fused: Function, recorder: Recorder, ufunc: np.ufunc, *a: Any, **k: Any) -> Any:
+    is_fused = ufunc in COMBINERS or ufunc in (np.logical_and, np.logical_or, np.logical_xor)
+    return (fused if is_fused else functools.partial(of_ufunc, fused.__name__))(
+        recorder, ufunc, *a, **k
+    )
+
+
+lowerings[np.ufunc.reduceat] = functools.partial(of_ufunc, "reduceat")
+lowerings[np.ufunc.reduce] = functools.partial(_fused_or_not, reductions.reduce)
+lowerings[np.ufunc.accumulate] = functools.partial(_fused_or_not, reductions.accumulate)
