@@ -20,6 +20,7 @@ from refcomp.capture.intrinsics import INTRINSICS
 from refcomp.ir import graph, ops
 from refcomp.numpy_api.operators import PROPERTIES
 from refcomp.numpy_api.traced import Traced, lowerings
+from refcomp.passes.split_complex import has_complex, split_complex
 from refcomp.schedule.schedule import prepare
 from refcomp.transforms.derivatives import RULES
 
@@ -93,8 +94,12 @@ def used_by(op: Op) -> frozenset[str]:
     function = functions(op.code, len(cases[0].values))["op"]
     case = next((case for case in cases if not case.trial.error), cases[0])
     with _Watch() as watch:
-        traced = observe(lambda: prepare(rc.trace(function, *case.arguments()), CPU), [])
+        traced = observe(lambda: _prepared(rc.trace(function, *case.arguments())), [])
     return frozenset(() if traced.error else watch.seen)
+
+
+def _prepared(traced: graph.Graph) -> graph.Graph:
+    return prepare(split_complex(traced) if has_complex(traced) else traced, CPU)
 
 
 class _Watch(contextlib.ExitStack):

@@ -60,6 +60,31 @@ def pytest_runtest_setup(item):
         pytest.skip("needs the xpu extra")
 
 
+@pytest.fixture
+def without_gpu():
+    if has_gpu():
+        pytest.skip("there is a GPU")
+
+
+class Patch(pytest.MonkeyPatch):
+    """The key of a program covers the compiler's files. It cannot know what a test has replaced."""
+
+    def setattr(self, *args, **kwargs):
+        self.setenv("REFCOMP_CACHE_OFF", "programs")
+        super().setattr(*args, **kwargs)
+
+    def setitem(self, table, name, value):
+        if table is not os.environ:
+            self.setenv("REFCOMP_CACHE_OFF", "programs")
+        super().setitem(table, name, value)
+
+
+@pytest.fixture
+def monkeypatch(request):
+    with (pytest.MonkeyPatch if request.path.parent.name == "cache" else Patch).context() as patch:
+        yield patch
+
+
 @pytest.fixture(params=list(DEPENDENCIES))
 def backend(request):
     """The name of each backend whose dependency is installed."""

@@ -5,7 +5,6 @@ import re
 
 import numpy as np
 import pytest
-from conftest import has_gpu
 
 import refcomp as rc
 from examples import train
@@ -101,7 +100,5 @@ def test_a_folder_is_refused(tmp_path):
     assert "directory" in refusal(tmp_path)
 
 
-def test_a_missing_gpu_is_reported():
-    if has_gpu():
-        pytest.skip("there is a GPU")
+def test_a_missing_gpu_is_reported(without_gpu):
     assert "GPU" in refusal("--device=cuda")

@@ -12,7 +12,7 @@ from numpy.typing import DTypeLike
 from refcomp.emitter import Executable, KernelText, Module, Options, broken
 from refcomp.ir.graph import Graph
 from refcomp.ir.layout import Layout
-from refcomp.ir.types import BOOL, FLOAT32, INT32, INT64, DType, is_half, is_supported
+from refcomp.ir.types import BOOL, FLOAT32, INT32, INT64, DType, is_complex, is_half, is_supported
 from refcomp.kit.code import OPERATORS, Function
 from refcomp.kit.flatten import Flattened
 from refcomp.passes.decompose import CORE
@@ -129,8 +129,8 @@ def _dtypes(declared: Iterable[DTypeLike]) -> frozenset[DType]:
     if isinstance(declared, str):
         raise TypeError(f"dtypes must be a list, not {declared!r}")
     dtypes = frozenset(np.dtype(each) for each in declared)
-    if foreign := sorted(str(dtype) for dtype in dtypes if not is_supported(dtype)):
-        raise ValueError(f"dtypes has {', '.join(foreign)}, which refcomp does not compile")
+    if foreign := sorted(str(x) for x in dtypes if not is_supported(x) or is_complex(x)):
+        raise ValueError(f"dtypes has {', '.join(foreign)}, which no kernel is given")
     if missing := [dtype.name for dtype in _REQUIRED_DTYPES if dtype not in dtypes]:
         raise ValueError(f"dtypes must have {', '.join(missing)}")
     return dtypes

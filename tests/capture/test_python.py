@@ -326,17 +326,17 @@ def ask(x):
 
 def sort(x):
     x += 1
-    return np.sort_complex(x)  # here
+    return np.array_str(x)  # here
 
 
 def unknown_argument(x):
     x += 1
-    return np.take(x, [9], mode="wrap")  # here
+    return np.interp(x, x, x, period=3)  # here
 
 
-def go_complex(x):
+def go_wide(x):
     x += 1
-    return x * 1j  # here
+    return x.astype(np.clongdouble)  # here
 
 
 def hide_a_check(x):
@@ -348,7 +348,7 @@ def hide_a_check(x):
 
 def hide_a_refusal(x):
     try:
-        return np.sort_complex(x)  # here
+        return np.array_str(x)  # here
     except Exception:
         return x
 
@@ -379,7 +379,7 @@ def spin(x):
         ask,
         sort,
         unknown_argument,
-        go_complex,
+        go_wide,
         hide_a_check,
         hide_a_refusal,
         define_a_class,
@@ -397,7 +397,7 @@ def test_a_refusal_names_the_line_and_changes_nothing(function):
 @pytest.mark.parametrize(
     ("argument", "cause"),
     [
-        (X.astype(complex), "complex128"),
+        (X.astype("m8[s]"), "timedelta64"),
         (X.astype(">f8"), ">f8"),
         (X.astype(object), "object"),
         (np.ma.array(X), "MaskedArray"),

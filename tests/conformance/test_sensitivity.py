@@ -261,7 +261,7 @@ def test_a_control_failure_is_reduced_to_one_call_and_half_its_text():
 
 def test_the_command_names_the_stage_and_goes_on(monkeypatch, capsys):
     def wrong(emitter):
-        return stages.Stage("my stage", emitter, lambda function, dynamic: lambda *arguments: None)
+        return stages.Stage("my stage", emitter, lambda function, **_: lambda *arguments: None)
 
     monkeypatch.setattr(stages, "emitted", wrong)
     assert command.main("--emitter numpy -k arctan --fuzz 3 --no-shrink".split()) == 1

@@ -40,7 +40,7 @@ class Callee:
 
     name: str
     is_effectful: bool
-    kinds: Sequence[Kind]  # of its arguments
+    kinds: Sequence[Kind] = ()  # of its arguments, where it tells arrays from scalars
     is_checked = True  # whether a `Rethrow` follows. If not, an exception ends the run at once.
     is_marker = False  # its outputs are its last operands, and it is there only for its gradient
     is_kernel = False  # a Triton kernel, which a GPU's program launches without Python
