@@ -47,6 +47,15 @@ ATTENTION = (
     attention("attention of one query", _BIASED, _CAUSAL, 1, 300),
     attention("attention with symbolic lengths", _BIASED, _CAUSAL, 21, 37, symbolic=True),
     Op(
+        _ATTEND.format(_PLAIN, _CAUSAL, "attend(x, y[(kept := y.sum(1) > 0)], z[kept])"),
+        arrays((7, 3), (40, 3), (40, 2), fill=_near_zero),
+        DERIVATIVE,
+        FULL_FLOATS,
+        KINDS[:1],
+        "attention to the keys that a mask picks",
+        needs_axis=True,
+    ),
+    Op(
         _ATTEND.format(_BIASED, _WINDOW, "rc.vjp(attend, x, y, z)[1](x[None, None, :, :2] / 4)"),
         arrays((18, 3), (18, 3), (18, 2), fill=_near_zero),
         DERIVATIVE,
