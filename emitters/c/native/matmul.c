@@ -1,10 +1,16 @@
 /* Matrix products, cut up for the pool and for the caches.
 
    A block of b is packed, and stays in the second-level cache while the rows of a pass by. Each
-   element is summed in an order that depends only on k, so the threads have no say in its bits. */
+   element is summed in an order that depends only on the sizes, so the threads have no say in its bits. */
 
 /* The most terms that are summed in registers before they are added to c. */
 #define TERMS_AT_ONCE 512
+/* With no more rows than this, the time goes on reading b. Its blocks are then short and wide,
+   since memory gives long lines faster. */
+#define FEW_ROWS 24
+#define TERMS_FOR_FEW_ROWS 56
+/* A product of a matrix and its transpose that has this many rows is half computed, half copied. */
+#define SYMMETRIC_ROWS 96
 /* Half of a small second-level cache. More gained nothing with a large one. */
 #define BLOCK_BYTES (256 << 10)
 /* Where a has to be packed too, this many rows of it are. A multiple of ROWS and of L. */
@@ -27,7 +33,7 @@ typedef struct {
     const rc_product *whole;
     i64 row_parts, column_parts; /* of each product in the batch */
     i64 terms;                   /* in a block of b */
-    int packs_a, packs_b;
+    int packs_a, packs_b, is_symmetric;
     i64 a_room, b_room; /* in elements */
     _Atomic int lacks_memory;
 } job;
@@ -46,7 +52,10 @@ static i64 cut(i64 extent, i64 unit, i64 number, i64 parts) {
 
 RC_OUTLINED part locate(const job *j, i64 item) {
     const rc_product *p = j->whole;
-    const i64 across = item % j->column_parts, down = item / j->column_parts % j->row_parts;
+    i64 across = item % j->column_parts;
+    if (j->is_symmetric) /* long and short parts in turn */
+        across = across % 2 ? across / 2 : j->column_parts - 1 - across / 2;
+    const i64 down = item / j->column_parts % j->row_parts;
     i64 index = item / j->column_parts / j->row_parts;
     part found = {p->a.data, p->b.data, (T *)p->c.data, index * p->m,
                   cut(p->m, ROWS, down, j->row_parts), cut(p->m, ROWS, down + 1, j->row_parts),
@@ -59,6 +68,7 @@ RC_OUTLINED part locate(const job *j, i64 item) {
         found.c += position * row[3];
         index /= row[0];
     }
+    if (j->is_symmetric) found.end = rc_min(found.end, found.last);
     return found;
 }
 
@@ -125,11 +135,11 @@ RC_OUTLINED void multiply_part(const job *j, const part *at, T *room) {
                 for (i64 column = at->first; column < at->last; column += PANEL) {
                     t.columns = rc_min(at->last - column, PANEL);
                     t.c = at->c + row * t.c_row_stride + column;
-                    multiply_tile(&t);
+                    if (!j->is_symmetric || column + PANEL > row) multiply_tile(&t);
                     t.b += panel_stride;
                 }
             }
-            if (p->epilogue && term + t.terms == p->k)
+            if (p->epilogue && !j->is_symmetric && term + t.terms == p->k)
                 p->epilogue(p->context, at->earlier_rows + group, at->earlier_rows + end,
                             at->first, at->last);
         }
@@ -148,6 +158,26 @@ static void multiply_parts(const void *context, i64 begin, i64 end) {
         if (at.begin < at.end && at.first < at.last) multiply_part(j, &at, room);
     }
     if (room != stack) j->runtime->release(room);
+}
+
+/* These two take groups of rows. */
+static void mirror(const void *context, i64 begin, i64 end) {
+    const rc_product *p = context;
+    T *const c = (T *)p->c.data;
+    for (i64 top = begin * GROUP; top < rc_min(end * GROUP, p->m); top += L)
+        for (i64 column = 0; column < top + L; column++)
+            for (i64 row = rc_max(top, column + 1); row < rc_min(top + L, p->m); row++)
+                c[row * p->c.row_stride + column] = c[column * p->c.row_stride + row];
+}
+
+static void finish(const void *context, i64 begin, i64 end) {
+    const rc_product *p = context;
+    p->epilogue(p->context, begin * GROUP, rc_min(end * GROUP, p->m), 0, p->n);
+}
+
+static int is_symmetric(const rc_product *p) {
+    return p->a.data == p->b.data && sizeof(A) == sizeof(B) && !p->is_b_packed && p->m == p->n &&
+           p->a.row_stride == p->b.column_stride && p->a.column_stride == p->b.row_stride;
 }
 
 /* Cuts further until every thread gets the same share, while each part is worth handing out.
@@ -171,7 +201,11 @@ int rc_multiply_matrices(const rc_runtime *runtime, const rc_product *p) {
     for (i64 axis = 0; axis < p->batch_rank; axis++) products *= p->batch[4 * axis];
     if (products <= 0 || m <= 0 || n <= 0) return 0;
 
-    job j = {runtime, p, .row_parts = 1, .terms = k > 0 ? CEILING(k, CEILING(k, TERMS_AT_ONCE)) : 0};
+    const int streams_b = m <= FEW_ROWS && p->b.column_stride == 1 && !p->is_b_packed &&
+                          n * TERMS_AT_ONCE * sizeof(T) > 2 * BLOCK_BYTES;
+    const i64 blocks = CEILING(k, streams_b ? TERMS_FOR_FEW_ROWS : TERMS_AT_ONCE);
+    job j = {runtime, p, .row_parts = 1, .terms = k > 0 ? CEILING(k, blocks) : 0};
+    j.is_symmetric = products == 1 && rc_min(m, k) >= SYMMETRIC_ROWS && is_symmetric(p);
     const i64 panels = CEILING(n, PANEL), panel_bytes = rc_max(j.terms, 1) * PANEL * sizeof(T);
     j.column_parts = CEILING(panels, rc_max(BLOCK_BYTES / panel_bytes, 1));
     const f64 work = (f64)m * n * k + ((f64)m * k + (f64)k * n + (f64)m * n) * MULTIPLY_ADDS_PER_ELEMENT;
@@ -184,5 +218,10 @@ int rc_multiply_matrices(const rc_runtime *runtime, const rc_product *p) {
     j.a_room = j.packs_a * GROUP * CEILING(j.terms, L) * L;
     const i64 parts = j.row_parts * j.column_parts;
     runtime->parallel(multiply_parts, &j, products * parts, MULTIPLY_ADDS_PER_CHUNK * parts / work);
+    if (j.is_symmetric && !j.lacks_memory) {
+        const f64 groups_per_chunk = MULTIPLY_ADDS_PER_CHUNK / (GROUP * n * MULTIPLY_ADDS_PER_ELEMENT);
+        runtime->parallel(mirror, p, CEILING(m, GROUP), groups_per_chunk);
+        if (p->epilogue) runtime->parallel(finish, p, CEILING(m, GROUP), groups_per_chunk);
+    }
     return j.lacks_memory;
 }

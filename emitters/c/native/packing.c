@@ -14,16 +14,18 @@ RC_INLINE V OF_S(fetch_part)(const S *from, i64 count) {
 
 /* Cuts `lines` of `length` adjacent elements into panels, each stored as [lines][width]. */
 RC_OUTLINED void OF_S(pack)(T *to, const S *from, i64 stride, i64 lines, i64 length, i64 width) {
-    for (i64 line = 0; line < lines; line++, from += stride)
-        for (i64 start = 0; start < length; start += width) {
-            T *place = to + start * lines + line * width;
-            i64 at = 0, count = RC_MIN(width, length - start);
-            for (; at + L <= count; at += L) {
-                __builtin_prefetch(from + LINES_AHEAD * stride + start + at);
-                F(store)(place + at, OF_S(fetch)(from + start + at));
+    for (i64 top = 0; top < lines; top += LINES_AHEAD)
+        for (i64 start = 0; start < length; start += width)
+            for (i64 line = top; line < RC_MIN(top + LINES_AHEAD, lines); line++) {
+                const S *source = from + line * stride + start;
+                T *place = to + start * lines + line * width;
+                i64 at = 0, count = RC_MIN(width, length - start);
+                for (; at + L <= count; at += L) {
+                    __builtin_prefetch(source + LINES_AHEAD * stride + at);
+                    F(store)(place + at, OF_S(fetch)(source + at));
+                }
+                if (at < count) F(store)(place + at, OF_S(fetch_part)(source + at, count - at));
             }
-            if (at < count) F(store)(place + at, OF_S(fetch_part)(from + start + at, count - at));
-        }
 }
 
 /* The same, for a PANEL's width, where it is the lines that are adjacent. */

@@ -32,9 +32,9 @@ RC_OUTLINED void store_edge(const tile *t, const V *sums) {
 
 /* Clang unrolls before it inlines, so each bound has to be a constant here. */
 #define EACH_SUM UNROLLED for (int row = 0; row < ROWS; row++) \
-                     UNROLLED for (int v = 0; v < VECTORS; v++) if (v < vectors)
+                     UNROLLED for (int v = 0; v < VECTORS; v++) if (row < rows && v < vectors)
 
-RC_INLINE void multiply_vectors(const tile *t, const int vectors) {
+RC_INLINE void multiply_vectors(const tile *t, const int rows, const int vectors) {
     V sums[ROWS][VECTORS];
     i64 offsets[ROWS]; /* a row that is missing repeats the last */
     T *const c = t->c;
@@ -49,7 +49,7 @@ RC_INLINE void multiply_vectors(const tile *t, const int vectors) {
         EACH_SUM sums[row][v] =
             F(multiply_add)(SPLAT(a[offsets[row]]), F(load)(b + v * L), sums[row][v]);
 
-    if (vectors == VECTORS && t->rows == ROWS && t->columns == PANEL) {
+    if (vectors == VECTORS && t->rows == rows && t->columns == PANEL) {
         if (t->adds_to_c) EACH_SUM sums[row][v] += F(load)(c + row * c_row_stride + v * L);
         EACH_SUM F(store)(c + row * c_row_stride + v * L, sums[row][v]);
     } else {
@@ -60,10 +60,12 @@ RC_INLINE void multiply_vectors(const tile *t, const int vectors) {
 }
 
 RC_OUTLINED void multiply_tile(const tile *t) {
-    if (t->columns > PANEL - L) multiply_vectors(t, VECTORS);
-    else if (t->columns <= L) multiply_vectors(t, 1);
+    if (t->columns == PANEL && t->rows <= 2) multiply_vectors(t, 2, VECTORS);
+    else if (t->columns == PANEL && t->rows <= 4) multiply_vectors(t, 4, VECTORS);
+    else if (t->columns > PANEL - L) multiply_vectors(t, ROWS, VECTORS);
+    else if (t->columns <= L) multiply_vectors(t, ROWS, 1);
 #if VECTORS == 4
-    else if (t->columns <= 2 * L) multiply_vectors(t, 2);
-    else multiply_vectors(t, 3);
+    else if (t->columns <= 2 * L) multiply_vectors(t, ROWS, 2);
+    else multiply_vectors(t, ROWS, 3);
 #endif
 }

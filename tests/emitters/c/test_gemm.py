@@ -14,6 +14,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+import refcomp as rc
 from emitters.c import products, runtime, toolchain
 from refcomp.ir.types import widened
 
@@ -37,6 +38,7 @@ int multiply(const arguments *p) {
 
 SHAPES = [(1, 1, 1), (1, 700, 900), (900, 700, 1), (1, 50, 1), (40, 1, 30), (3, 5, 2)]
 SHAPES += [(301, 130, 77), (77, 130, 301), (5, 40_000, 7), (9, 0, 20), (50, 1100, 520)]
+SHAPES += [(8, 130, 1300), (3, 57, 300)]
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's /proc or mmap")
 
@@ -92,6 +94,17 @@ def test_every_layout_equals_numpy(m, k, n, dtype):
 def test_an_operand_may_be_packed_beforehand(m, k, n, dtype):
     b = matrix(k, n, dtype=dtype)
     check(matrix(m, k, dtype=dtype), b, products.packed(b))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64, np.float16])
+@pytest.mark.parametrize("shape", [(96, 96), (203, 1100), (700, 101)])
+def test_a_matrix_by_its_own_transpose(shape, dtype):
+    def f(x):
+        return x @ x.T, x.T @ x / 4 + np.arange(x.shape[1], dtype=dtype), x[1:] @ x[:-1].T
+
+    x = np.random.default_rng(0).integers(-1, 2, shape).astype(dtype)
+    for found, wanted in zip(rc.compile(f, backend="c")(x), f(x.astype(float))):
+        np.testing.assert_array_equal(found, wanted.astype(dtype), strict=True)
 
 
 def test_every_edge_of_a_tile():
