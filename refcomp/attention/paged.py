@@ -236,7 +236,8 @@ def _attend(
     else:
         mask = create_block_mask(keep, batch, heads, count, pages.shape[1] * size, size)
     pools, mod = (cache.keys[layer], cache.values[layer]), None if score_mod is None else modified
-    return paged_attention(q, *pools, mod, mask, scale, True, return_lse, pages=pages)
+    options = {"pages": pages, "is_settled": mask_mod is None and mod is None}
+    return paged_attention(q, *pools, mod, mask, scale, True, return_lse, **options)
 
 
 def _refused(tracer: Any, *args: Any, **kwargs: Any) -> None:

@@ -87,21 +87,44 @@ def flex_attention(
     return_lse: Any = False,
     *,
     pages: Any = None,
+    is_settled: bool = False,
 ) -> Any:
+    """`is_settled` promises that the mask's mod does the same for as long as it is that object."""
     recorder, is_paged = tracer.recorder, pages is not None
     given = _arrays(recorder, (q, k, v), concrete(enable_gqa), is_paged)
     (*rows, width), dtype = given[0].shape, given[0].dtype
     extents = (*rows, pages.sizes[1] * given[1].shape[2] if is_paged else given[1].shape[2])
-    mods = ModTracer(tracer, widened(dtype), extents)
-    elements, keep, block = mods.elements, None, 0
+    scale = 1 / math.sqrt(specialised(recorder, width)) if scale is None else scale
+    settings = score_mod, block_mask, scale, extents, dtype, is_paged
+    if is_settled and type(scale) is float:  # so that the layers of a model trace it only once
+        op, tables, captures = recorder.remembered(
+            (id(block_mask), *settings[2:]), lambda: _with_mods(tracer, *settings), per_turn=True
+        )
+    else:
+        op, tables, captures = _with_mods(tracer, *settings)
+    given += [*tables, *([pages.term] if is_paged else []), *captures]
+    out, lse = (new(x.emit(ops.Copy(), x)) for x in attend(op, given)[:2])
+    return (out, lse) if concrete(return_lse) else out
+
+
+def _with_mods(
+    tracer: Tracer,
+    score_mod: Any,
+    block_mask: Any,
+    scale: Any,
+    extents: tuple[Size, ...],
+    dtype: Any,
+    is_paged: bool,
+) -> tuple[ops.Attention, list[Term], list[Term]]:
+    """The op, the tables of its mask, and what its mods capture."""
+    recorder, mods = tracer.recorder, ModTracer(tracer, widened(dtype), extents)
+    elements, keep, block, tables = mods.elements, None, 0, list[Term]()
     if block_mask is not None:
         block, tables = _tables(tracer, block_mask, extents)
         keep = mods.mask(mask_mod := tracer.attribute(block_mask, "mask_mod"))
         if _is_too_coarse(tracer, block_mask, mods, keep):
             tables = [x.term for x in _block_tables(tracer, mask_mod, extents, block)]
-        given += tables
     score = raw = elements.score
-    scale = 1 / math.sqrt(specialised(recorder, width)) if scale is None else scale
     if not (type(scale) is float and 0 < scale < math.inf):
         if (factor := operand(recorder, scale)).sizes:
             raise RefcompError("The scale of rc.flex_attention is an array.", "Give a number.")
@@ -112,9 +135,7 @@ def flex_attention(
     mod = elements.mod(score, keep or raw.constant(True, np.dtype(bool)))
     counts = tuple(elements.numbers), len(elements.captures)
     op = ops.Attention(mod, *counts, scale, dtype, block, is_paged)
-    given += [*([pages.term] if is_paged else []), *(Term(recorder, x) for x in elements.captures)]
-    out, lse = (new(x.emit(ops.Copy(), x)) for x in attend(op, given)[:2])
-    return (out, lse) if concrete(return_lse) else out
+    return op, tables, [Term(recorder, x) for x in elements.captures]
 
 
 def _tables(tracer: Tracer, mask: Any, extents: tuple[Size, ...]) -> tuple[int, list[Term]]:

@@ -114,7 +114,7 @@ class ScalarInput(HostScalar):
             self.recorder.require(limits, OverflowError, TOO_LARGE)
             return self.recorder.size_term(self._size)
         if self.source not in self.outside.inputs:
-            value = Value(Type(self.dtype, (), self.kind), self.source.name)
+            value = Value(Type(self.dtype, (), self.kind), str(self.source))
             self.outside.add_input(value, self.layout, self.source, self.example)
         return Term(self.recorder, self.outside.inputs[self.source].value)
 

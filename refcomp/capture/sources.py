@@ -12,7 +12,7 @@ from typing import Any
 from refcomp.errors import Location
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)
 class Source:
     """`code` is Python with a `{}` for each part. A part is another source, or any object.
 
@@ -23,11 +23,8 @@ class Source:
     parts: tuple[Any, ...] = ()
     name: str = ""  # what the user calls it, where that is not the code itself
 
-    def __post_init__(self) -> None:
-        if not self.name:
-            object.__setattr__(self, "name", self.code.format(*map(_show, self.parts)))
-
     def __str__(self) -> str:
+        self.name = self.name or self.code.format(*map(_show, self.parts))  # most are never shown
         return self.name
 
     @property

@@ -204,6 +204,13 @@ def _true_positions(a: Traced, axis: int, mask: Traced) -> list[Traced]:
 
 def _in_range(index: Traced, size: Size, axis: int, shape: Shape) -> Term:
     """The index checked against `size`, with negative entries counted from the end."""
+    if type(index) is not Traced:
+        return _checked(index, size, axis, shape)
+    term: Term = index.derived(lambda: _checked(index, size, axis, shape), size, shape)
+    return term
+
+
+def _checked(index: Traced, size: Size, axis: int, shape: Shape) -> Term:
     term = index.term.astype(INT64)
     if 0 in shape:
         return term

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -172,13 +173,13 @@ class Traced:
         self.recorder.from_data |= variables(size)
         return size
 
-    def derived(self, make: Callable[[], Any]) -> Any:
+    def derived(self, make: Callable[[], Any], *settings: Any) -> Any:
         """What `make` gave when it was last asked, if the contents cannot have changed since."""
         recorder, is_array = self.recorder, self.kind is Kind.ARRAY
         # An argument may overlap another one that is written.
         is_shared = self.storage.is_input or self.storage.aliases
         version = is_array and (recorder.writes if is_shared else self.storage.writes)
-        key = (make.__code__, self.storage, self.steps, version)
+        key = (make.__code__, self.storage, self.steps, version, *settings)
         return recorder.remembered(key, make, per_turn=is_array)
 
     def converted(self, dtype: DType) -> Term:
@@ -225,14 +226,14 @@ class Traced:
         """Ones of the same type, dtype and memory order, at most two along each axis."""
         if self.kind is not Kind.ARRAY:
             return self.python_type(1)
-        order, strides = self.layout.order, self.layout.strides
-        shape = [min(n, 2) if isinstance(n, int) else unknown for n in self.sizes]
-        array = np.ones([shape[axis] for axis in order], self.dtype)
-        array = array.transpose([order.index(axis) for axis in range(len(order))])
-        if self.count and any(n > 1 and not stride for n, stride in zip(shape, strides)):
-            stored = array[tuple(slice(None if stride else 1) for stride in strides)]
-            return np.broadcast_to(stored, shape)
-        return array
+        stored, axes, broadcast = _in_miniature(self.layout, unknown)
+        array = np.empty(stored, self.dtype)
+        array.fill(1)
+        return (
+            np.broadcast_to(array.transpose(axes), broadcast)
+            if broadcast
+            else array.transpose(axes)
+        )
 
     def settled_order(self, order: Any) -> Any:
         """`order` with "A" decided, since a miniature is contiguous even where its array is not."""
@@ -263,6 +264,16 @@ class Traced:
         self.recorder.stale.update(storage.root for storage in stale)
         self.recorder.writes += 1
         self.storage.writes += 1
+
+
+@functools.lru_cache(256)
+def _in_miniature(layout: Layout, unknown: int) -> tuple[list[int], list[int], list[int] | None]:
+    """The shape in memory, the transposition of that, and the shape if it is then broadcast."""
+    order, strides = layout.order, layout.strides
+    shape = [min(n, 2) if isinstance(n, int) else unknown for n in layout.shape]
+    repeats = layout.size and any(n > 1 and not stride for n, stride in zip(shape, strides))
+    stored = [1 if repeats and not strides[axis] else shape[axis] for axis in order]
+    return stored, [order.index(axis) for axis in range(len(order))], shape if repeats else None
 
 
 class Condition(Traced):
