@@ -10,6 +10,7 @@ import inspect
 import itertools
 import math
 import operator
+import sys
 import types
 import typing
 from collections.abc import Callable
@@ -47,6 +48,7 @@ _PURE |= {f for module in (itertools, operator) for f in vars(module).values() i
 _PURE -= {operator.is_, operator.is_not, operator.attrgetter, operator.methodcaller}
 _UNDER_ERRSTATE = np.errstate()(abs).__code__  # of what np.errstate makes as a decorator
 _CACHED_CALL = "{}(*{}, **dict(zip({}, {})))"
+_EXACT_NUMBERS = {("decimal", "Decimal"), ("fractions", "Fraction")}  # not imported for this
 _VALUE_TYPES = (list, tuple, dict, set, frozenset, str, bytes, int, float, range, slice)
 
 
@@ -211,6 +213,13 @@ def _call_math(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any
 def _construct(tracer: Tracer, cls: type, args: Args, kwargs: Kwargs) -> Any:
     if issubclass(cls, BaseException):
         args = tuple(messages.mark(x, lambda number: number) or x for x in args)
+        return cls(*concrete(args), **concrete(kwargs))
+    if (cls.__module__, cls.__name__) in _EXACT_NUMBERS:
+        if cls.__name__ == "Decimal":
+            context = tracer.outside.source("{}()", sys.modules["decimal"].getcontext)
+            for name in ("prec", "rounding"):
+                value = getattr(sys.modules["decimal"].getcontext(), name)
+                tracer.outside.guard_value(tracer.outside.attribute(context, name), value)
         return cls(*concrete(args), **concrete(kwargs))
     if issubclass(cls, enum.Enum):
         return tracer.attribute(tracer.handle(cls), cls(*concrete(args)).name)

@@ -178,6 +178,33 @@ def sliding_window_view(xp: Namespace, x: Any, window_shape: Any, axis: Any = No
     return x.through(Skew((*sizes, *windows), tuple((k,) for k in (*range(x.ndim), *axes))))
 
 
+@composes(np.lib.stride_tricks.as_strided, folds=False)
+def as_strided(
+    xp: Namespace,
+    x: Any,
+    shape: Any = None,
+    strides: Any = None,
+    subok: Any = False,
+    writeable: Any = True,
+) -> Any:
+    """Each axis is a sliding window over the memory, of which every so many elements are taken."""
+    x = xp.asarray(x)
+    strides = x.strides if strides is None and shape is None else strides
+    shape = concrete(tuple(x.shape if shape is None else shape))
+    given = np.lib.stride_tricks.as_strided(np.empty(1, x.dtype), shape, concrete(strides))
+    steps, rests = zip(*(divmod(n, x.itemsize) for n in (*given.strides, 0)))
+    reach = sum((n - 1) * step for n, step in zip(shape, steps))
+    if not (x.flags["FORC"] and given.size and reach < x.size) or any(rests) or min(steps) < 0:
+        raise unsupported(
+            "as_strided that goes backwards, between elements or outside a contiguous array",
+            "Use sliding_window_view.",
+        )
+    view = x.ravel("K")
+    for n, step in zip(shape, steps):
+        view = sliding_window_view(xp, view, (n - 1) * step + 1, 0)[..., :: step or 1]
+    return np.broadcast_to(view[0, ...], shape)
+
+
 @composes(np.meshgrid)
 def meshgrid(xp: Namespace, *xi: Any, sparse: Any = False, indexing: Any = "xy") -> Any:
     np.meshgrid(indexing=indexing)

@@ -1,5 +1,9 @@
 """A compiled function among other libraries: their arrays, their functions, and their callers."""
 
+import decimal
+from decimal import Decimal
+from fractions import Fraction
+
 import numpy as np
 import pytest
 from comparing import numbers, refusal
@@ -148,3 +152,15 @@ def test_code_for_the_array_api(backend):
 
     x = numbers(3, 4)
     np.testing.assert_array_equal(rc.compile(f, backend=backend)(x), f(x), strict=True)
+
+
+def test_decimals_and_fractions():
+    def f(x, length):
+        n = int(Decimal(length).quantize(Decimal("1"), rounding=decimal.ROUND_HALF_UP))
+        return x[:n] * float(Fraction(n, 4) + 1) + float(Decimal(1) / 3)
+
+    compiled, x = rc.compile(f, backend="numpy"), numbers(9)
+    for length, digits in [(2.5, 9), (3.5, 9), (3.5, 2)]:
+        with decimal.localcontext(prec=digits):
+            np.testing.assert_array_equal(compiled(x, length), f(x, length))
+    assert "Fraction" in str(refusal(lambda x: Fraction(1, 2) * x, x))

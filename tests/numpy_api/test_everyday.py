@@ -61,6 +61,7 @@ np.apply_along_axis(lambda r: r[:2] * r[0], 0, m), np.select([m > 99, m < 99], [
 np.vecdot(a, a[0]), np.vecdot(m, m, axis=0), np.matvec(a, s[0]), np.vecmat(s[0], s), multi_dot([s, s, s[0]])
 vector_norm(a, axis=(0, 2), keepdims=True), matrix_norm(a), outer(v, v), trace(s), np.logspace(0, v[0] / 4, 4)
 np.choose(i, [s[0], s[1], 7, s]), np.compress(i > 0, s, 1), m.flat[3], m.flat[1::4], np.broadcast_arrays(s, s[0])[1] * 1
+as_strided(c := m.copy(), (2, 3, 2), (c.strides[0], c.itemsize * 2, 0)) * 1, as_strided(v.copy(), (2, 3)) + 1
 special.gammaln(abs(m) * 3 + 0.3), np.fromfunction(lambda p, q: p * v[0] + q, (2, 3))
 """
 OTHERS = """
@@ -126,7 +127,7 @@ np.zeros(2, device="gpu")
 """
 PREAMBLE = """
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view as windows
+from numpy.lib.stride_tricks import as_strided, sliding_window_view as windows
 from numpy.linalg import *
 from scipy import special
 def well(s):
@@ -219,6 +220,7 @@ def test_einsum_finds_a_cheap_order():
         lambda m: np.place(m, m > 0, [1]),
         lambda m: np.shares_memory(m, m),
         lambda m: np.array_str(m),
+        lambda m: np.lib.stride_tricks.as_strided(m, (10,), (8,)),
         lambda m: m.flat + 1,
         lambda m: m.flat == 1,
         lambda m: m.flags.owndata,
