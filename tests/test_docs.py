@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from conformance import listing
+
 ROOT = Path(__file__).parent.parent
 
 
@@ -58,3 +60,51 @@ def test_the_example_of_seeing(run_python):
     pytest.importorskip("cffi")
     printed = run_python(examples("docs/seeing.md")[0])
     assert "becomes float64" in printed and "GB/s" in printed
+
+
+def test_the_guide(run_python):
+    pytest.importorskip("cffi")
+    printed = run_python("".join(examples("docs/guide.md")))
+    assert "np.save is not supported" in printed and "[1. 1. 1. 1. 1. 1. 1. 1.]" in printed
+
+
+def test_the_page_for_newcomers_from_other_compilers(run_python):
+    pytest.importorskip("cffi")
+    assert run_python(*examples("docs/coming-from.md")) == "[1. 2. 3.] [4.]\n"
+
+
+def test_the_tour_shows_what_is_printed(run_python):
+    def plain(text):
+        """Without comments, and with any width of vectors."""
+        return re.sub(r" +# .*|\n +// .*|(?<=f64x)\d+|(?<=i \+= )\d+", "", text)
+
+    pytest.importorskip("cffi")
+    printed = plain(run_python(*examples("docs/tour.md")))
+    listings = re.findall(r"```text\n(.*?)```", (ROOT / "docs/tour.md").read_text(), re.DOTALL)
+    assert len(listings) == 6 and [x for x in listings if plain(x) not in printed] == []
+
+
+def test_the_example_for_the_gpu_in_the_interpreter(run_python):
+    pytest.importorskip("triton")
+    code = examples("docs/gpu.md")[0].replace('"cuda"', '"cpu"').replace("1024", "64")
+    code = code.replace("@ x)", '@ x, backend="triton")').replace("launches", "scheduled")
+    assert "48.74" in run_python(code, TRITON_INTERPRET="1")
+
+
+def test_the_example_for_intels_gpus_on_the_host(run_python):
+    pytest.importorskip("cffi")
+    assert run_python(examples("docs/xpu.md")[0].replace('"xpu"', '"cpu"')) == "cpu 0.001\n"
+
+
+def test_the_examples_of_the_conformance_suite(run_python):
+    entry, fuzzing = examples("docs/conformance.md")
+    run_python(f"from conformance.table import *\nassert ({entry}) in TRANSCENDENTALS")
+    fuzzing = fuzzing.replace('"mine"', '"numpy"').replace(
+        "None)", "None, max_examples=3, derandomize=True)"
+    )
+    assert run_python(fuzzing + "test_my_emitter()\nprint('ran')") == "ran\n"
+
+
+def test_the_table_of_functions_is_up_to_date():
+    page = (ROOT / "docs/support.md").read_text()
+    assert listing.with_table(page) == page, "Run: python -m conformance.listing docs/support.md"

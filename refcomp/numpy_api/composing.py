@@ -57,6 +57,7 @@ def lowering_of(function: Function, body: Function, folds: bool = True) -> Lower
                 raise
         return dispatch.evaluate_now(recorder, function, *args, **kwargs)
 
+    lowering.body = body  # type: ignore[attr-defined]
     return lowering
 
 

@@ -14,7 +14,7 @@ import weakref
 from collections import Counter
 from collections.abc import Callable, MutableMapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
 
 from refcomp.capture.capture import Capture, call_first, capture, definition_line
 from refcomp.capture.objects import Transformation, Transparent
@@ -37,6 +37,7 @@ if TYPE_CHECKING:
     from refcomp.runtime.profile import Profile
 
 P = ParamSpec("P")
+Q = ParamSpec("Q")
 R = TypeVar("R")
 
 SPECIALISATIONS_BEFORE_WARNING = 64
@@ -196,6 +197,14 @@ class Compiled(Transparent, Generic[P, R]):
         other.stats = self.stats
         return other
 
+    @overload
+    def __get__(self, instance: None, owner: type | None = None) -> Self: ...
+    @overload
+    def __get__(
+        self: Compiled[Concatenate[Any, Q], R], instance: object, owner: type | None = None
+    ) -> Compiled[Q, R]: ...
+    @overload
+    def __get__(self, instance: object, owner: type | None = None) -> Any: ...
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         is_function = isinstance(self.__wrapped__, types.FunctionType | Compiled | Transformation)
         return BoundCompiled(self, instance) if instance is not None and is_function else self
