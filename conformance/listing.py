@@ -35,6 +35,11 @@ _FAMILIES = {
     "Fourier transforms": "fft",
     "Other library calls": "by_example",
 }
+_MOSTLY_FUSED: dict[Any, str] = {
+    np.ufunc.reduce: "Reductions",
+    np.ufunc.accumulate: "Reductions",
+    np.gradient: "Sequences",
+}
 
 
 def _name(function: Any) -> str:
@@ -58,8 +63,7 @@ def table() -> str:
             getattr(function, "__module__", "") == "_operator" or "__" in function.__name__
         )
         if not (function in UFUNCS or is_operator or function is np.generic):
-            is_method = function in (np.ufunc.reduce, np.ufunc.accumulate)
-            rows["Reductions" if is_method else family_of[_module(lowering)]].add(_name(function))
+            rows[_MOSTLY_FUSED.get(function) or family_of[_module(lowering)]].add(_name(function))
     rows["Attributes"] = {f".{name}" for name in (*PROPERTIES, "shape", "dtype", "ndim", "size")}
     rows["`scipy.special`"] = {"erf", *(name for name in scipy_lowerings if isinstance(name, str))}
 

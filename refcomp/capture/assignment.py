@@ -52,7 +52,8 @@ def _of_array(tracer: Tracer, x: Traced, name: str, value: Any) -> None:
     is_settable = x.kind is Kind.ARRAY and value is not MISSING
     if is_settable and name in ("real", "imag"):
         setattr(x.miniature().copy(), name, 0)
-        tracer.attribute(x, name)[...] = value
+        is_number = tracer.type_of(value) is complex
+        tracer.attribute(x, name)[...] = value.real if is_number else value
     elif is_settable and name == "shape" and x.term.value in tracer.recorder.regions[-1].defined:
         view = tracer.attribute(x, "reshape")(value)
         if view.storage is not x.storage or (x.storage.is_input and not x.is_view):

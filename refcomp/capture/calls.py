@@ -21,6 +21,7 @@ import numpy as np
 from refcomp.capture import attributes, draws, op_calls, sourceless
 from refcomp.capture.intrinsics import INTRINSICS, floating_point_errors, ignores_float_errors
 from refcomp.capture.objects import Function, Handle, Instance, Method
+from refcomp.capture.reach import Reach
 from refcomp.capture.scopes import OuterScope, Scope
 from refcomp.capture.sources import listed
 from refcomp.capture.statements import Closure, Frame
@@ -106,6 +107,12 @@ def _is_key(tracer: Tracer, x: Any) -> bool:
 
 def _call_cached(tracer: Tracer, function: Instance, args: Args, kwargs: Kwargs) -> Any:
     """A cached function is meant to be called again, so each call's guards do just that."""
+    if tracer.changes.written or tracer.changes.mirrors or tracer.recorder.writes:
+        for what in tracer.changes.seen_by(Reach(function._real.__wrapped__)):
+            raise RefcompError(
+                f"{function._source} is cached, and can read {what}, which this call has changed.",
+                "Call it before the change, or take away its cache.",
+            )
     given = [*args, *kwargs.values()]
     real = [x._real if isinstance(x, Instance) else concrete(x) for x in given]
     parts = [x._source if isinstance(x, Instance) else y for x, y in zip(given, real)]
@@ -210,16 +217,20 @@ def _call_math(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any
     return function(*concrete(args), **concrete(kwargs))
 
 
+def _decimal_context() -> tuple[Any, ...]:
+    context = sys.modules["decimal"].getcontext()
+    return context.prec, context.rounding, context.Emin, context.Emax, *context.traps.values()
+
+
 def _construct(tracer: Tracer, cls: type, args: Args, kwargs: Kwargs) -> Any:
     if issubclass(cls, BaseException):
         args = tuple(messages.mark(x, lambda number: number) or x for x in args)
         return cls(*concrete(args), **concrete(kwargs))
     if (cls.__module__, cls.__name__) in _EXACT_NUMBERS:
         if cls.__name__ == "Decimal":
-            context = tracer.outside.source("{}()", sys.modules["decimal"].getcontext)
-            for name in ("prec", "rounding"):
-                value = getattr(sys.modules["decimal"].getcontext(), name)
-                tracer.outside.guard_value(tracer.outside.attribute(context, name), value)
+            tracer.outside.guard_value(
+                tracer.outside.source("{}()", _decimal_context), _decimal_context()
+            )
         return cls(*concrete(args), **concrete(kwargs))
     if issubclass(cls, enum.Enum):
         return tracer.attribute(tracer.handle(cls), cls(*concrete(args)).name)

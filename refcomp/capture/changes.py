@@ -187,11 +187,21 @@ class Changes(Reaches):
             name = "what is changed is no other object that is read"
             self._tracer.outside.guard("{} == {}", distinct, len(firsts), name=name)
 
-    def _require_apart(self, reach: Reach, name: str) -> None:
+    def seen_by(self, reach: Reach) -> list[str]:
+        """What it can read of the state and the arrays that have been changed so far."""
+        inputs, written = self._tracer.outside.inputs, self._tracer.recorder.written
+        arrays = [x for x in inputs.values() if x.value in written and reach.meets(x.example)]
+        return [*self._assigned_in(reach), *(str(x.source) for x in arrays)]
+
+    def _assigned_in(self, reach: Reach) -> list[str]:
         shared = [x.name for x in self.assigned if reach.sees(self.written[x.holder].real, x.key)]
         for mirror in self.mirrors.values():
             if mirror.has_changed and reach.sees(mirror.holder.real, None):
                 shared.append(str(mirror.holder.source))
+        return shared
+
+    def _require_apart(self, reach: Reach, name: str) -> None:
+        shared = self._assigned_in(reach)
         for source, (real, keys) in self._used.items():
             shared += [f"{key} of {source}" for key in keys if reach.assigns(real, key)]
         for what in shared:

@@ -15,8 +15,9 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from refcomp.capture.intrinsics import INTRINSICS
 from refcomp.capture.objects import Function, refuse_if_ours
-from refcomp.errors import RefcompError
+from refcomp.errors import RefcompError, UnsupportedError
 from refcomp.numpy_api import dispatch
+from refcomp.numpy_api.recorder import TooLong
 from refcomp.numpy_api.traced import concrete
 
 if TYPE_CHECKING:
@@ -38,10 +39,11 @@ def trace_through(tracer: Tracer, function: Any, args: Any, kwargs: Any) -> Any:
             refuse_if_ours(error)
             raise
     except RefcompError as error:
-        has_callback = any(map(callable, dispatch.leaves((args, kwargs))))
-        if type(error) is not RefcompError or has_callback:
-            raise
-        raise dispatch.needs_known_values(function) from None  # its insides mean nothing to users
+        if not any(map(callable, dispatch.leaves((args, kwargs)))):
+            plain = dispatch.needs_known_values(function)  # its insides mean nothing to the user
+            if not isinstance(error, TooLong | UnsupportedError):
+                error.cause, error.advice = plain.cause, plain.advice
+        raise
     finally:
         tracer.is_in_numpy = before
 

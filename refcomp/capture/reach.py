@@ -15,6 +15,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from refcomp.capture.targets import contents_of
 
 _LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
@@ -30,6 +32,7 @@ class Reach:
         self._cells: set[int] = set()  # those that it assigns to
         self._by_name: dict[int, Any] = {}  # objects, classes and namespaces
         self._whole: dict[int, Any] = {}  # containers and cells
+        self._arrays: list[Any] = []
         count = -1
         while count < len(self._names):  # a name that is found late opens up what was seen early
             count = len(self._names)
@@ -40,6 +43,10 @@ class Reach:
 
     def assigns(self, holder: Any, key: Any) -> bool:
         return id(holder) in self._cells or (id(holder) in self._by_name and key in self._stored)
+
+    def meets(self, array: Any) -> bool:
+        is_host = isinstance(array, np.ndarray)
+        return is_host and any(np.may_share_memory(array, x) for x in self._arrays)
 
     def _walk(self, body: Any) -> None:
         seen, pending = set[int](), collections.deque([body])
@@ -59,6 +66,8 @@ class Reach:
                 yield from (*(x.__closure__ or ()), x.__defaults__, *self._named(x.__globals__))
         elif isinstance(x, types.MethodType | types.BuiltinMethodType):
             yield from (x.__self__, getattr(x, "__func__", None))
+        elif isinstance(x, np.ndarray):
+            self._arrays.append(x)
         elif isinstance(x, functools.partial):
             yield from (x.func, x.args, x.keywords)
         elif isinstance(x, types.CellType):

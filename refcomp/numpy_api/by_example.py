@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import inspect
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -20,6 +22,7 @@ from refcomp.numpy_api.recorder import Recorder
 from refcomp.numpy_api.traced import (
     HostScalar,
     Traced,
+    concrete,
     integer,
     lowerings,
     map_traced,
@@ -33,15 +36,28 @@ Function = Callable[..., Any]
 
 
 def _example(function: Function, given: Any, number: Callable[[Any], int]) -> Any:
-    def ones(x: Traced) -> Any:
+    """For arrays of ones. Or else of numbers that differ, or of zeros, which index anything."""
+
+    def sample(start: int, step: int, x: Traced) -> Any:
         if x.dtype.kind in "iu" and is_static(*x.sizes) and x.is_known():
             return x.concrete()
+        if x.kind is not Kind.ARRAY:
+            return x.miniature()
         shape = [n if isinstance(n, int) else number(n) for n in x.sizes]
-        return np.ones_like(x.miniature(), shape=shape) if x.kind is Kind.ARRAY else x.miniature()
+        array = np.full_like(x.miniature(), start, shape=shape)
+        if step:
+            array[...] = np.arange(array.size).reshape(shape)
+        return array
 
-    args, kwargs = map_traced(ones, given)
-    with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
+    def run(start: int, step: int) -> Any:
+        args, kwargs = map_traced(functools.partial(sample, start, step), given)
         return function(*args, **kwargs)
+
+    with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
+        for start, step in (1, 0), (0, 1):
+            with contextlib.suppress(ValueError, IndexError):
+                return run(start, step)
+        return run(0, 0)
 
 
 def _parts(result: Any) -> tuple[Any, ...]:
@@ -66,7 +82,7 @@ def _shapes(recorder: Recorder, function: Function, given: Any) -> tuple[Any, li
         if isinstance(error, np.exceptions.AxisError):
             raise
         raise RefcompError(  # the user's own numbers might have passed
-            f"This call fails for arrays of ones, which are tried for its result's shape: {error}",
+            f"This call fails for the arrays that are tried for its result's shape: {error}",
             "If the arguments are right, call it outside the compiled function.",
         ) from None
     return like, [list(np.shape(x)) for x in _parts(like)]
@@ -77,12 +93,25 @@ def _setting(x: Traced) -> Any:
     return x.concrete() if isinstance(x, HostScalar) and x.dtype.kind in "biu" else x
 
 
+def _require_settings(function: Function, args: Any, kwargs: Any) -> None:
+    """Refuses those with which an example cannot show the shape, or that write."""
+    try:
+        named = inspect.signature(function).bind(*args, **kwargs).arguments
+    except (TypeError, ValueError):
+        named = kwargs
+    concrete([named.get(name) for name in ("axis", "deg", "keepdims", "count", "cov")])
+    for name in ("full", "overwrite_input"):
+        if concrete(named.get(name)):
+            raise unsupported(f"{dispatch.name_of(function)} with {name}=True")
+
+
 def _run(function: Function, args: Any, kwargs: Any) -> tuple[Any, ...]:
     return tuple(map(np.asarray, _parts(function(*args, **kwargs))))
 
 
 def call(function: Function, xp: Namespace, /, *args: Any, **kwargs: Any) -> Any:
     given, recorder = map_traced(_setting, (args, kwargs)), xp.recorder
+    _require_settings(function, *given)
     like, shapes = _shapes(recorder, functools.partial(_without_writes, function), given)
     dtypes = [require_supported(np.asarray(x).dtype) for x in _parts(like)]
     specs = [ArraySpec([integer(recorder, n) for n in x], y) for x, y in zip(shapes, dtypes)]
@@ -96,7 +125,7 @@ def call(function: Function, xp: Namespace, /, *args: Any, **kwargs: Any) -> Any
 def _without_writes(function: Function, *args: Any, **kwargs: Any) -> Any:
     arrays = [x for x in dispatch.leaves((args, kwargs)) if isinstance(x, np.ndarray)]
     result = function(*args, **kwargs)
-    if kwargs.get("overwrite_input") or any(x is y for x in _parts(result) for y in arrays):
+    if any(x is y for x in _parts(result) for y in arrays):
         raise unsupported(f"{dispatch.name_of(function)} that writes to an argument")
     return result
 
@@ -108,6 +137,14 @@ for _function in (
     *(np.linalg.matrix_rank, np.linalg.cond, np.ndarray.argpartition),
 ):
     composes(_function)(functools.partial(call, _function))
+
+
+@composes(np.gradient)
+def gradient(xp: Namespace, f: Any, *spacing: Any, **options: Any) -> Any:
+    """NumPy's code takes one of two forms, by whether coordinates are evenly spaced."""
+    if any(isinstance(x, Traced) and x.ndim and not x.is_known() for x in spacing):
+        return call(np.gradient, xp, f, *spacing, **options)
+    return xp.recorder.trace_through(np.gradient, (f, *spacing), options)
 
 
 def _eigenvalues(function: Function, xp: Namespace, a: Any) -> Any:

@@ -38,6 +38,7 @@ class Part(Storage):
 
     whole: Traced
     is_imaginary: bool
+    has_gaps = True
 
     def is_writeable(self) -> bool:
         return self.whole.is_writeable()

@@ -36,6 +36,8 @@ def contiguous(a: Traced, order: Sequence[int] | None = None) -> Traced:
     """`a` if it has no gaps and its axes lie in this order, or else such a copy."""
     if a.layout.is_dense(order) and (a.storage.has_sure_layout or a.count in (0, 1)):
         return a
+    if a.storage.has_gaps and a.recorder.shapes.decide(Relation(a.count, ">", 1)):
+        return new(a.term, order=order)
     wanted = Layout.dense(a.sizes, order).strides
     return _copy(a, order, [(axis, stride, 2) for axis, stride in enumerate(wanted)])
 

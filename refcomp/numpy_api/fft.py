@@ -85,9 +85,9 @@ def _several(
         xp.asarray(a),
         ((-2, -1) if name[-1] == "2" else None) if axes is ... else concrete(axes),
     )
-    probe(getattr(np.fft, name), a, s and [2] * len(s), axes, norm)
+    probe(getattr(np.fft, name), a, None if s is None else [2] * len(s), axes, norm)
     axes = range(-(a.ndim if s is None else len(s)), 0) if axes is None else axes
-    lengths = [None] * len(axes) if s is None else s
+    lengths = [None] * len(axes) if s is None else list(s)
     passes: list[Any] = [
         [ifft if name[0] == "i" else fft, a.shape[axis] if n is not None and n == -1 else n, axis]
         for n, axis in zip(lengths, axes)

@@ -9,7 +9,8 @@ import numpy as np
 
 from refcomp.numpy_api.composing import Namespace, composes, fresh, unsupported
 from refcomp.numpy_api.operators import PROPERTIES
-from refcomp.numpy_api.traced import concrete, probe
+from refcomp.numpy_api.traced import Traced, concrete, probe
+from refcomp.shapes.affine import is_backed
 
 
 def _place(a: Any, number: Any) -> tuple[Any, ...]:
@@ -36,6 +37,7 @@ class Flat:
 
     def __init__(self, array: Any) -> None:
         self._array, self._xp = array, Namespace(array.recorder)
+        self._is_begun = False
 
     def _checked(self, key: Any) -> Any:
         if isinstance(key, tuple | list | bool) or key is None:
@@ -56,6 +58,9 @@ class Flat:
         return int(self._array.size)
 
     def __iter__(self) -> Iterator[Any]:
+        if self._is_begun:
+            raise unsupported("Going on with a .flat that is partly used", "Use .ravel().")
+        self._is_begun = True
         return (self._array[index] for index in np.ndindex(concrete(self._array.shape)))
 
     def __eq__(self, other: object) -> bool:
@@ -67,14 +72,16 @@ PROPERTIES["flat"] = Flat
 
 @composes(np.ndarray.put, folds=False)
 def put(xp: Namespace, a: Any, indices: Any, values: Any, mode: Any = "raise") -> None:
-    _write(xp, a, xp.asarray(np.take(xp.arange(a.size), indices, mode=mode)), values)
+    if xp.asarray(values).size:
+        _write(xp, a, xp.asarray(np.take(xp.arange(a.size), indices, mode=mode)), values)
 
 
 @composes(np.putmask, folds=False)
 def putmask(xp: Namespace, a: Any, /, mask: Any, values: Any) -> None:
     probe(np.putmask, a, a, values)
+    mask = xp.array(mask, bool).reshape(a.shape)
     if (values := _repeated(xp, values, a.dtype, a.size)) is not None:
-        np.copyto(a, values.reshape(a.shape), where=xp.array(mask, bool).reshape(a.shape))
+        np.copyto(a, values.reshape(a.shape), where=mask)
 
 
 @composes(np.ndarray.compress)
@@ -89,16 +96,35 @@ def compress_function(xp: Namespace, condition: Any, a: Any, axis: Any = None) -
     return compress(xp, xp.asarray(a), condition, axis)
 
 
+@composes(np.delete)
+def delete(xp: Namespace, arr: Any, obj: Any, axis: Any = None) -> Any:
+    """NumPy's own code branches on the number of indices, which may depend on the data."""
+    if not (
+        isinstance(obj, Traced)
+        and obj.ndim == 1
+        and obj.dtype.kind in "iu"
+        and not is_backed(obj.count)
+    ):
+        return xp.recorder.trace_through(np.delete, (arr, obj, axis), {})
+    arr = xp.asarray(arr)
+    kept = xp.ones(np.size(arr, axis), bool)
+    kept[obj] = False
+    return np.delete(arr, ~kept, axis)
+
+
 @composes(np.choose, np.ndarray.choose)
 def choose(xp: Namespace, a: Any, choices: Any, *, mode: Any = "raise") -> Any:
+    if not isinstance(mode, str):
+        raise unsupported(f"The mode {mode!r}", 'Give "raise", "wrap" or "clip".')
     a, choices = xp.asarray(a), list(choices)
     like = probe(np.choose, a, choices, mode="clip" if mode == "raise" else mode)
     a, count = a.astype(np.intp), len(choices)
     if mode == "raise":
         xp.require((a >= 0) & (a < count), ValueError, "invalid entry in choice array")
-    a, found = a % count if mode == "wrap" else a, xp.array(choices[0], like.dtype)
+    choices = [xp.asarray(choice).astype(like.dtype) for choice in choices]
+    a, found = a % count if mode == "wrap" else a, choices[0]
     for k, choice in enumerate(choices):
-        found = np.where(a >= k, xp.array(choice, like.dtype), found)
+        found = np.where(a >= k, choice, found)
     return fresh(found, like)
 
 

@@ -79,6 +79,9 @@ def _operate(name: str, ufunc: Any, self: Traced, *operands: Any, out: Any = Non
         if self.kind is Kind.PYTHON or name == "mul":  # `[0] * n` repeats a list
             return python_operator(*(concrete(x) if x is self else x for x in operands))
     traced = [operand(self.recorder, x) for x in operands]
+    if traced[0].python_type is complex and traced[-1].python_type is np.float64:
+        if name in ("add", "sub", "mul", "truediv", "pow"):  # it is a float, so `complex` takes it
+            traced[-1] = new(traced[-1].term, kind=Kind.PYTHON)
     if all(x.kind is Kind.PYTHON for x in traced):
         return python_scalars.operate(ufunc, *traced)
     if ufunc is np.power:
@@ -231,7 +234,8 @@ def _item_at(x: Any, *at: Any) -> Any:
 def _strides(x: Traced) -> tuple[Any, ...]:
     if x.sizes and not x.storage.has_sure_layout:
         raise RefcompError(
-            "The strides of this array depend on a branch, a loop or a transform.",
+            "The strides are not known of an array that comes from a branch, a loop or a "
+            "transform, or that is a part of a complex one.",
             "Take a .copy() of it first.",
         )
     return tuple(integer(x.recorder, n) for n in x.layout.byte_strides(x.dtype.itemsize))

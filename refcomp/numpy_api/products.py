@@ -81,7 +81,7 @@ def _contract(a: Traced, b: Traced, a_axes: Any, b_axes: Any, dtype: DType) -> T
 def dot(recorder: Recorder, a: Any, b: Any, out: Any = None) -> Any:
     a, b = as_array(recorder, a), as_array(recorder, b)
     like = probe(np.dot, a, b, out)
-    if out is not None and not out.layout.is_dense():
+    if out is not None and (not out.layout.is_dense() or out.storage.has_gaps and out.count != 1):
         raise ValueError("output array is not acceptable (must be a C-Array)")
     if a.sizes and b.sizes:
         product = _contract(a, b, [a.ndim - 1], [max(b.ndim - 2, 0)], like.dtype)

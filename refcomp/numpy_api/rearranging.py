@@ -102,7 +102,7 @@ def pad(xp: Namespace, array: Any, pad_width: Any, mode: Any = "constant", **opt
         )
     probe(np.pad, a, np.minimum(widths, 1), mode, **options)
     widths = np.broadcast_to(widths, (a.ndim, 2)).tolist() if a.ndim else []
-    is_fortran = a.layout.is_fortran and not a.layout.is_dense()
+    is_fortran = a.settled_order("A") == "F"
     shape = [n + left + right for n, (left, right) in zip(a.shape, widths)]
     result = xp.empty(shape, a.dtype, "F" if is_fortran else "C")
     inner = [slice(left, left + n) for n, (left, _) in zip(a.shape, widths)]
@@ -189,7 +189,7 @@ def as_strided(
 ) -> Any:
     """Each axis is a sliding window over the memory, of which every so many elements are taken."""
     x = xp.asarray(x)
-    strides = x.strides if strides is None and shape is None else strides
+    strides = x.strides if strides is None and not x.flags["C"] else strides
     shape = concrete(tuple(x.shape if shape is None else shape))
     given = np.lib.stride_tricks.as_strided(np.empty(1, x.dtype), shape, concrete(strides))
     steps, rests = zip(*(divmod(n, x.itemsize) for n in (*given.strides, 0)))

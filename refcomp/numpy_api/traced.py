@@ -63,6 +63,7 @@ class Storage:
     writes: int = field(default=0, kw_only=True)
     has_sure_layout: bool = field(default=True, kw_only=True)  # not if that depends on a branch
     is_input: ClassVar[bool] = False
+    has_gaps: ClassVar[bool] = False  # between all its elements, though `layout` shows none
 
     def is_writeable(self) -> bool:
         return True
@@ -235,10 +236,13 @@ class Traced:
             else array.transpose(axes)
         )
 
+    def is_fortran(self) -> bool:
+        return self.layout.is_fortran and not self.storage.has_gaps
+
     def settled_order(self, order: Any) -> Any:
         """`order` with "A" decided, since a miniature is contiguous even where its array is not."""
         if order in ("A", "a"):
-            return "F" if self.layout.is_fortran and not self.layout.is_dense() else "C"
+            return "F" if self.is_fortran() and not self.layout.is_dense() else "C"
         return order.upper() if isinstance(order, str) else order
 
     def phantom(self) -> Array:

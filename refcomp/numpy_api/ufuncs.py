@@ -53,7 +53,7 @@ def apply_ufunc(
     operands = [operand(recorder, x) for x in args[: ufunc.nin]]
     mask = None if where is True else as_array(recorder, where)
     if order in ("A", "a"):
-        order = "F" if all(x.layout.is_fortran for x in operands) else "C"
+        order = "F" if all(x.is_fortran() for x in operands) else "C"
     options: dict[str, Any] = {"dtype": dtype, "casting": casting, "order": order}
     if mask is not None or out is not None:
         options |= {"where": True if mask is None else operand(recorder, where), "out": out}

@@ -1,6 +1,7 @@
 """A compiled function among other libraries: their arrays, their functions, and their callers."""
 
 import decimal
+import functools
 from decimal import Decimal
 from fractions import Fraction
 
@@ -164,3 +165,19 @@ def test_decimals_and_fractions():
         with decimal.localcontext(prec=digits):
             np.testing.assert_array_equal(compiled(x, length), f(x, length))
     assert "Fraction" in str(refusal(lambda x: Fraction(1, 2) * x, x))
+
+
+@pytest.mark.parametrize("change", [lambda w, state: w.fill(2), lambda w, state: state.update(k=2)])
+def test_a_cached_function_is_not_given_stale_state(change):
+    w, state = np.ones(3), {"k": 1}
+
+    @functools.cache
+    def total():
+        return w.sum() * state["k"]
+
+    def f(x):
+        change(w, state)
+        return total() * x
+
+    assert "total is cached" in str(refusal(f, numbers(3)))
+    assert total.cache_info().currsize == 0

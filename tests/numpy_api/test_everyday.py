@@ -119,6 +119,9 @@ np.add.reduceat(m, [0, 2]), np.subtract.reduce(v), np.logaddexp.reduce(m, 1), np
 np.fill_diagonal(s, v[:2]), np.put(m, i, v[:3]), v.put([9, -9], k, "wrap"), np.putmask(a, a > 0, i), np.put_along_axis(m, i[None, :1], 9, 0)
 len(m.flat), [x for x in v[:2].flat], m.flags.c_contiguous, m[::2].flags["F"], np.piecewise(v, [v < 0], [abs, 3])
 np.finfo(np.result_type(m, 1.0)).eps, np.can_cast(m, int), np.arange(3, device=m.device), m.to_device("cpu"), np.asarray(m, device="cpu")
+np.gradient(v, np.cumsum(np.ones_like(v) + (v > 0))), np.delete(v, np.flatnonzero(v > 0)), as_strided(s.copy("F"), (2, 2)) * 1
+v.put([99], []), np.choose(i, [i.astype(np.uint8), -1, 300, 2]), np.add.reduceat(v[:1], i * 0), np.polyfit(i, s[0, :5], 1, cov=True)
+np.putmask(v, [True], [])
 np.put(v, 99, 1)
 np.choose(i, [1, 2])
 np.vecdot(m, v)
@@ -203,6 +206,10 @@ def test_writes_through_flat(backend):
     np.testing.assert_array_equal(found, f(numbers(3, 4), -2))
 
 
+def test_a_refusal_inside_numpy_names_the_function():
+    assert "np.trim_zeros is not supported" in str(refusal(lambda v: np.trim_zeros(v), numbers(5)))
+
+
 def test_einsum_finds_a_cheap_order():
     chain = rc.compile(lambda m, v: np.einsum("ij,jk,kl,l", m, m, m, v))
     assert chain.explain(np.ones((999, 999)), np.ones(999)).peak_bytes < 999 * 999
@@ -221,6 +228,10 @@ def test_einsum_finds_a_cheap_order():
         lambda m: np.shares_memory(m, m),
         lambda m: np.array_str(m),
         lambda m: np.lib.stride_tricks.as_strided(m, (10,), (8,)),
+        lambda m: (list(flat := m.flat), list(flat)),
+        lambda m: np.choose(m > 0, [1, 2], mode=1),
+        lambda m: np.polyfit(m[0], m[1], 1, full=True),
+        lambda m: np.percentile(m, 50, m.argmax() % 2),
         lambda m: m.flat + 1,
         lambda m: m.flat == 1,
         lambda m: m.flags.owndata,

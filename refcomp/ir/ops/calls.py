@@ -185,6 +185,11 @@ class Call(Opaque):
 
 
 def disagreement(name: str, found: str, declared: str) -> RefcompError:
+    if name.startswith("np."):
+        return RefcompError(
+            f"For this data {name} gives {found}, and refcomp has compiled it for {declared}.",
+            "Call it outside the compiled function.",
+        )
     return RefcompError(
         f"The op {name} returns {found}, but its shape rule says {declared}.",
         "Correct the body or the rule. rc.check_op compares them.",
