@@ -98,7 +98,7 @@ PICKING = (
     moving("np.choose(x > 0, [x, x[::-1]]), (x > 0).choose([x[:1], x])"),
     moving("np.compress(x[:, :1].ravel() > 0, x, 0), x.compress(x.ravel() > 0)"),
     moving("[+v for v in np.broadcast_arrays(x, x[:1])], x.to_device(x.device)"),
-    of_floats("+np.lib.stride_tricks.as_strided(x.copy(), (3, 4), (8, 16))", square),
+    of_floats("+np.lib.stride_tricks.as_strided(x.copy(), (x.size // 9, 4), (8, 16))", square),
     of_floats("np.delete(x, 1, 0), np.delete(x, np.flatnonzero(x[:1] > 0), 1)", square),
     of_floats("np.can_cast(x, int), np.finfo(x.dtype).eps, np.iinfo(np.int8).max", small),
     of_floats(

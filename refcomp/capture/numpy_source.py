@@ -8,13 +8,14 @@ from __future__ import annotations
 
 import functools
 import types
+import warnings
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from refcomp.capture.intrinsics import INTRINSICS
-from refcomp.capture.objects import Function, refuse_if_ours
+from refcomp.capture.objects import Function, refuse_if_ours, unwrapped
 from refcomp.errors import RefcompError, UnsupportedError
 from refcomp.numpy_api import dispatch
 from refcomp.numpy_api.recorder import TooLong
@@ -79,6 +80,16 @@ def _broadcast(tracer: Tracer, *operands: Any) -> Any:
     return types.SimpleNamespace(shape=first.shape, ndim=first.ndim)
 
 
+def _warn(tracer: Tracer, message: Any, category: Any = None, *_: Any, **__: Any) -> None:
+    """A notice about the future depends on no data, so it is given once, while compiling."""
+    if not (tracer.is_in_numpy and unwrapped(category) in (DeprecationWarning, FutureWarning)):
+        raise RefcompError(
+            "warnings.warn cannot be called in a compiled function.",
+            "Use print, or raise an error.",
+        )
+    warnings.warn_explicit(message, unwrapped(category), tracer.line.file, tracer.line.line)
+
+
 def _with_numbers(function: Any, tracer: Tracer, *args: Any, **kwargs: Any) -> Any:
     return function(*concrete(args), **concrete(kwargs))
 
@@ -89,6 +100,7 @@ for _function in (normalize_axis_index, normalize_axis_tuple):
 _INSIDES: Any = np._core._multiarray_umath  # type: ignore[attr-defined]
 INTRINSICS[_INSIDES._array_converter] = _converter
 INTRINSICS[np.broadcast] = _broadcast
+INTRINSICS[warnings.warn] = _warn
 INTRINSICS[_INSIDES.concatenate] = lambda tracer, *args, **kwargs: dispatch.call(
     tracer.recorder, np.concatenate, args, kwargs
 )

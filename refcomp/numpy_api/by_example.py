@@ -7,7 +7,7 @@ import functools
 import inspect
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -76,15 +76,7 @@ def _shapes(recorder: Recorder, function: Function, given: Any) -> tuple[Any, li
             return a, [[m if m == n else by_numbers[m, n] for m, n in pairs] for pairs in each]
         except (ValueError, IndexError, TypeError, KeyError):
             pass
-    try:
-        like = _example(function, given, functools.partial(specialised, recorder))
-    except (ValueError, IndexError) as error:
-        if isinstance(error, np.exceptions.AxisError):
-            raise
-        raise RefcompError(  # the user's own numbers might have passed
-            f"This call fails for the arrays that are tried for its result's shape: {error}",
-            "If the arguments are right, call it outside the compiled function.",
-        ) from None
+    like = _example(function, given, functools.partial(specialised, recorder))
     return like, [list(np.shape(x)) for x in _parts(like)]
 
 
@@ -109,10 +101,24 @@ def _run(function: Function, args: Any, kwargs: Any) -> tuple[Any, ...]:
     return tuple(map(np.asarray, _parts(function(*args, **kwargs))))
 
 
+def _fail(function: Function, args: Any, kwargs: Any) -> NoReturn:
+    function(*args, **kwargs)
+    raise RefcompError(
+        f"refcomp has found no example that shows the shape of {dispatch.name_of(function)} here.",
+        "Call it outside the compiled function, and pass in the result.",
+    )
+
+
 def call(function: Function, xp: Namespace, /, *args: Any, **kwargs: Any) -> Any:
     given, recorder = map_traced(_setting, (args, kwargs)), xp.recorder
     _require_settings(function, *given)
-    like, shapes = _shapes(recorder, functools.partial(_without_writes, function), given)
+    try:
+        like, shapes = _shapes(recorder, functools.partial(_without_writes, function), given)
+    except (ValueError, IndexError):  # the call's own numbers may pass, so they get the last word
+        routine(dispatch.name_of(function), functools.partial(_fail, function), lambda *_: None)(
+            xp, *given
+        )
+        raise
     dtypes = [require_supported(np.asarray(x).dtype) for x in _parts(like)]
     specs = [ArraySpec([integer(recorder, n) for n in x], y) for x, y in zip(shapes, dtypes)]
     run = routine(

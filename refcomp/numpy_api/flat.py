@@ -72,7 +72,7 @@ PROPERTIES["flat"] = Flat
 
 @composes(np.ndarray.put, folds=False)
 def put(xp: Namespace, a: Any, indices: Any, values: Any, mode: Any = "raise") -> None:
-    if xp.asarray(values).size:
+    if xp.asarray(values).size or not a.size:
         _write(xp, a, xp.asarray(np.take(xp.arange(a.size), indices, mode=mode)), values)
 
 

@@ -192,9 +192,11 @@ def as_strided(
     strides = x.strides if strides is None and not x.flags["C"] else strides
     shape = concrete(tuple(x.shape if shape is None else shape))
     given = np.lib.stride_tricks.as_strided(np.empty(1, x.dtype), shape, concrete(strides))
+    if not given.size:
+        return np.broadcast_to(xp.empty(shape, x.dtype), shape)
     steps, rests = zip(*(divmod(n, x.itemsize) for n in (*given.strides, 0)))
     reach = sum((n - 1) * step for n, step in zip(shape, steps))
-    if not (x.flags["FORC"] and given.size and reach < x.size) or any(rests) or min(steps) < 0:
+    if not (x.flags["FORC"] and reach < x.size) or any(rests) or min(steps) < 0:
         raise unsupported(
             "as_strided that goes backwards, between elements or outside a contiguous array",
             "Use sliding_window_view.",

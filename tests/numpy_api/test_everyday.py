@@ -210,6 +210,14 @@ def test_a_refusal_inside_numpy_names_the_function():
     assert "np.trim_zeros is not supported" in str(refusal(lambda v: np.trim_zeros(v), numbers(5)))
 
 
+def test_where_no_example_passes_the_calls_own_numbers_decide(backend):
+    compiled = rc.compile(lambda sizes: np.ravel_multi_index(([5], [5]), sizes), backend=backend)
+    with pytest.raises(ValueError, match="invalid entry"):
+        compiled(np.array([2, 2]))
+    with pytest.raises(rc.RefcompError, match="no example"):
+        compiled(np.array([9, 9]))
+
+
 def test_einsum_finds_a_cheap_order():
     chain = rc.compile(lambda m, v: np.einsum("ij,jk,kl,l", m, m, m, v))
     assert chain.explain(np.ones((999, 999)), np.ones(999)).peak_bytes < 999 * 999
