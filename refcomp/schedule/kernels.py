@@ -118,8 +118,10 @@ class Kernels:
 def _offset(index: Size) -> Size:
     """The part of an address that is the same throughout the kernel."""
     parts = (Affine.of(atom) * coefficient for atom, coefficient in terms(index))
-    moving = (p for p in parts if any(isinstance(a, Symbol | Indirect) for a in atoms(p)))
-    return index - sum(moving)
+    moving = sum(p for p in parts if any(isinstance(a, Symbol | Indirect) for a in atoms(p)))
+    # Beside a term such as `(i - n) // m`, the rest may point outside the buffer.
+    start = substitute(moving, lambda atom: 0 if isinstance(atom, Symbol | Indirect) else None)
+    return index - moving if isinstance(start, int) else 0
 
 
 def _variables(stores: list[Store], axes: list[Symbol]) -> list[Variable]:

@@ -236,3 +236,12 @@ def test_a_product_is_not_repeated_inside_a_norm_of_it(emitter):
 
     scheduled = explain(centred, emitter, (768, 3072), (3072,)).graphs["scheduled"]
     assert scheduled.count("in range(3072)") == 1 and "for all" in scheduled
+
+
+def test_a_kernel_gets_no_pointer_outside_its_array(emitter):
+    """The tail of a flattened view is indexed from its end, which lies before a reversed array."""
+    compiled = rc.compile(lambda x: x.flatten()[-5:] + 1, backend=emitter, dynamic=True)
+    x = np.arange(60.0).reshape(4, 5, 3)[::-1]
+    assert compiled(x).tolist() == [11, 12, 13, 14, 15]
+    launches = str(compiled.explain(x)).split("== scheduled ==")[1].split("\n==")[0]
+    assert "(x, " in launches and "(x + " not in launches
