@@ -111,7 +111,9 @@ def read_tokenizer(name: str) -> Any:
 
     path = fetch(name, "tokenizer.json") / "tokenizer.json"
     try:
-        return Tokenizer.from_file(str(path))
+        tokenizer = Tokenizer.from_file(str(path))
+        # From version 1.0, only a compiled one encodes. transformers still asks for an earlier one.
+        return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
     except Exception as error:  # the library raises nothing narrower
         raise UnusableModel(f"the tokenizer.json of {name} cannot be read: {error}") from error
 
