@@ -21,7 +21,7 @@ from conformance.ops import DEGENERATE_LAYOUTS, LAYOUTS, Depth, Op, cases_of, ch
 from conformance.suite import ENTRIES, SECTIONS
 from refcomp.errors import UnsupportedError
 from refcomp.ir import ops
-from refcomp.numpy_api import reductions
+from refcomp.numpy_api import by_example
 from refcomp.numpy_api.traced import lowerings
 from refcomp.transforms.derivatives import RULES
 
@@ -227,8 +227,8 @@ def test_an_op_with_no_entry_fails_the_suite(monkeypatch, run):
 
     monkeypatch.setattr(Novel, "__module__", "refcomp.ir.ops.novel")
     monkeypatch.setitem(lowerings, np.polyval, lambda recorder, a: a)
-    monkeypatch.setattr(reductions, "COMBINERS", reductions.COMBINERS | {np.gcd})
-    monkeypatch.setattr(ops.reductions, "COMBINERS", reductions.COMBINERS)
+    monkeypatch.setattr(by_example, "COMBINERS", by_example.COMBINERS | {np.gcd})
+    monkeypatch.setattr(ops.reductions, "COMBINERS", by_example.COMBINERS)
     monkeypatch.setattr(command.command, "SECTIONS", {"Operators": [ENTRIES["x + y"]]})
     status, text, report, markdown = run(lambda _, results: results)
     assert status == 1 and report["totals"]["failed"] == 0

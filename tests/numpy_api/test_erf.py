@@ -7,6 +7,7 @@ import pytest
 from scipy import special
 
 import refcomp as rc
+from refcomp.ir import ops
 
 each_backend = pytest.mark.parametrize("backend", ["numpy", "c"])
 
@@ -62,6 +63,7 @@ def test_math_erf_runs_in_a_loop():
 
 
 @pytest.mark.parametrize("function", [special.gamma, lambda x: np.ufunc.__call__(special.gamma, x)])
-def test_another_special_function_is_refused(function):
-    with pytest.raises(rc.RefcompError, match="gamma is not supported"):
-        rc.compile(lambda x: function(x))(np.ones(3))
+def test_another_special_function_is_a_library_call(function):
+    compiled, x = rc.compile(lambda x: function(x)), np.array([1.0, 3.0, 5.0])
+    assert compiled(x).tolist() == [1, 2, 24]
+    assert any(isinstance(node.op, ops.Call) for node in rc.trace(lambda x: function(x), x).nodes)

@@ -76,7 +76,7 @@ def test_users_names_and_lines_stay_text(backend):
 
 
 def test_a_refusal_shows_few_of_the_compilers_frames():
-    error = refusal(lambda x: np.sort_complex(x), X)
+    error = refusal(lambda x: np.array2string(x), X)
     assert len(traceback.extract_tb(error.__traceback__)) <= 6
     assert str(pickle.loads(pickle.dumps(error))) == str(error)
 
