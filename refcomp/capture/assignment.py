@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import types
+import warnings
 from typing import TYPE_CHECKING, Any
 
 from refcomp.capture.attributes import (
@@ -51,8 +52,9 @@ def set_attribute(tracer: Tracer, owner: Any, name: str, value: Any, raw: bool =
 def _of_array(tracer: Tracer, x: Traced, name: str, value: Any) -> None:
     is_settable = x.kind is Kind.ARRAY and value is not MISSING
     if is_settable and name in ("real", "imag"):
-        setattr(x.miniature().copy(), name, 0)
         is_number = tracer.type_of(value) is complex
+        with warnings.catch_warnings(action="ignore"):  # some versions of NumPy take its real part
+            setattr(x.miniature().copy(), name, 0j if is_number else 0)
         tracer.attribute(x, name)[...] = value.real if is_number else value
     elif is_settable and name == "shape" and x.term.value in tracer.recorder.regions[-1].defined:
         view = tracer.attribute(x, "reshape")(value)

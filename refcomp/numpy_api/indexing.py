@@ -144,6 +144,8 @@ def at(recorder: Recorder, ufunc: np.ufunc, a: Traced, indices: Any, b: Any = No
         )
     if not isinstance(a, Traced) or a.kind is not Kind.ARRAY:
         raise TypeError("first operand must be array")
+    if not a.is_writeable():  # later versions of NumPy raise this before they look at the indices
+        np.add.at(np.broadcast_to(0.0, 1), np.zeros(0, int), 0)
     values = as_array(recorder, b)
     if not _converts_first(ufunc, a, values):
         raise RefcompError(

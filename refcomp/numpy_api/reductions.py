@@ -66,7 +66,7 @@ def _combiner(ufunc: np.ufunc, dtype: DType) -> np.ufunc:
 
 
 def _loop_dtype(ufunc: np.ufunc, x: Traced, dtype: Any, out: Traced | None) -> DType:
-    options: Any = {} if dtype is None else {"signature": (np.dtype(dtype), None, None)}
+    options: Any = {} if dtype is None else {"signature": (dtype, None, None)}
     dtypes = (None if out is None else out.dtype, x.dtype, None)
     loop = ufunc.resolve_dtypes(dtypes, reduction=True, casting="unsafe", **options)
     return require_supported(loop[0])

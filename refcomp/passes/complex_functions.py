@@ -75,7 +75,10 @@ def reciprocal(z: Parts) -> Parts:
     big, small = select(is_wide, z, z.swapped())
     ratio = small / big
     divisor = big + small * ratio
-    return Parts(is_wide.select(1, ratio) / divisor, -is_wide.select(ratio, 1) / divisor)
+    w = is_wide.select(1, ratio) / divisor, -is_wide.select(ratio, 1) / divisor
+    with np.errstate(all="ignore"):
+        of_zero = complex(np.reciprocal(0j))  # which depends on NumPy's version
+    return select(z.is_nonzero, w, (of_zero.real, of_zero.imag))
 
 
 def absolute(z: Parts) -> Term:

@@ -76,6 +76,6 @@ def _on_host(leaf: Any) -> Any:
         return download(leaf)
     if is_foreign(leaf):
         return download(adopt(leaf))
-    if hasattr(type(leaf), "__dlpack__") and not isinstance(leaf, np.ndarray):
+    if hasattr(type(leaf), "__dlpack__") and not isinstance(leaf, np.ndarray | np.generic):
         return np.asarray(leaf)
     return leaf

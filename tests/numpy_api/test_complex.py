@@ -95,7 +95,8 @@ np.add.at(z, ([0, 0], [1, 1]), c), z.__setitem__(x > 0, 1j), v.__imul__(v[::-1])
 z.real.__iadd__(x), setattr(v, "imag", 7), s.imag.__setitem__(([0, 1], 2), x[0, :2]), s.real[0].fill(3)
 z.real, z[1:].imag, (w := z * 2), w.real
 s.real.flatten("A"), s.imag.reshape(-1, order="A") * 1, s.real.copy("A"), z.real.ravel(), np.ascontiguousarray(z.imag).fill(9)
-z * (1j * x.astype(float).sum()), fft2(x, np.array([2, 3])), setattr(z, "real", 2 + 1j)
+z * (1j * x.astype(float).sum()), fft2(x, np.array([2, 3]))
+setattr(z, "real", 2 + 1j)
 1j / (x.astype(float)[0, 0] * 0)
 z // 2
 np.floor(z)
