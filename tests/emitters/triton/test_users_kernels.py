@@ -1,5 +1,6 @@
 """`rc.triton_kernel`: in the interpreter, or on the GPU where there is one."""
 
+import importlib.metadata
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +13,8 @@ from emitters.triton import machines
 triton = pytest.importorskip("triton")
 import triton.language as tl  # noqa: E402
 
-pytestmark = pytest.mark.skipif(machines.name_for([]) == "xpu", reason="is about CUDA")
+if any(importlib.metadata.distributions(name="triton-xpu")):  # whose `autotune` needs a GPU
+    pytest.skip("needs the cuda extra's Triton", allow_module_level=True)
 DEVICE = "cuda" if machines.name_for([]) == "cuda" else "cpu"
 
 
