@@ -149,6 +149,15 @@ def _ends(limits: Any) -> Any:
     return type(limits[0])(0), type(limits[1])(1)
 
 
+def _even_search(edges: Any, a: Any) -> Any:
+    """How many of the evenly spaced edges `a` has reached. A guess is one bin off at most."""
+    count, low, high = edges.shape[0] - 1, edges[0].astype(float), edges[-1].astype(float)
+    share = (a.astype(float) - low) / (high - low)
+    guess = np.fmin(np.fmax(share * count, 0), count - 1).astype(np.intp)
+    below, above = (np.take(edges, guess + k, mode="clip") for k in (0, 1))
+    return guess + (a >= below) + (a >= above)
+
+
 @composes(np.histogram)
 def histogram(
     xp: Namespace,
@@ -167,11 +176,13 @@ def histogram(
         raise ValueError("`bins` must be 1d, when an array")
     if edges.ndim:
         xp.require(~(edges[:-1] > edges[1:]), ValueError, "`bins` must increase monotonically")
+        reached = np.searchsorted(edges, a, "right")
     else:
         edges = _even_edges(xp, a, bins, None if range is None else tuple(range))
+        reached = _even_search(edges, a)
     count = edges.shape[0] - 1
     # What lies outside is counted in one more bin at each end.
-    places = np.where(a == edges[-1], count, np.searchsorted(edges, a, "right"))
+    places = np.where(a == edges[-1], count, reached)
     totals = xp.zeros(count + 2, np.intp if weights is None else np.result_type(weights.dtype, 0.0))
     totals = totals.astype(np.float64) if is_float(totals.dtype) else totals
     np.add.at(totals, np.clip(places, 0, count + 1), 1 if weights is None else weights)

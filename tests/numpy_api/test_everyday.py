@@ -195,6 +195,16 @@ def test_gammaln_everywhere(dtype, backend):
     np.testing.assert_allclose(found, true, 8 * limits.eps, 32 * limits.eps)
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("limits", [(0, 1), (-0.3, 7.1), (1000, 1000.3), (-1e30, 1e30), (0, 1e-30)])
+def test_histogram_of_values_at_the_edges(limits, dtype, backend):
+    edges = np.histogram_bin_edges(np.zeros(1, dtype), 999, limits)
+    beside = [np.nextafter(edges, dtype(end)) for end in (-np.inf, np.inf)]
+    x = np.concatenate([edges, *beside, np.array([np.nan, np.inf, -np.inf, 3e38], dtype)])
+    found = rc.compile(lambda x: np.histogram(x, 999, limits)[0], backend=backend)(x)
+    np.testing.assert_array_equal(found, np.histogram(x, 999, limits)[0])
+
+
 def test_writes_through_flat(backend):
     def f(m, k):
         m.T.flat[1::3] = [7, 8]
