@@ -1,6 +1,7 @@
 """Trains a character-level transformer, written in plain NumPy, with Adam on a text file."""
 
 import argparse
+import functools
 import math
 import pydoc_data.topics
 import sys
@@ -23,7 +24,10 @@ HEAD_WIDTH = 32
 MEAN_DECAY, SQUARE_DECAY = 0.9, 0.99
 
 
-def new_model(vocabulary: int, context: int, width: int, layers: int) -> Model:
+def new_model(
+    vocabulary: int, context: int, width: int, layers: int, keep: Callable[[Any], Any] = dict
+) -> Model:
+    """`keep` is given each layer as it is made, so that a sharded model is never whole."""
     random = np.random.default_rng(0)
 
     def normal(*shape: int) -> Array:
@@ -37,12 +41,14 @@ def new_model(vocabulary: int, context: int, width: int, layers: int) -> Model:
         return {name: np.ones(width, np.float32), name + "_bias": np.zeros(width, np.float32)}
 
     blocks = [
-        (norm("norm1") | dense("qkv", width, 3 * width) | dense("mix", width, width))
-        | (norm("norm2") | dense("up", width, 4 * width) | dense("down", 4 * width, width))
+        keep(
+            (norm("norm1") | dense("qkv", width, 3 * width) | dense("mix", width, width))
+            | (norm("norm2") | dense("up", width, 4 * width) | dense("down", 4 * width, width))
+        )
         for _ in range(layers)
     ]
     embeddings = {"token": normal(vocabulary, width), "position": normal(context, width)}
-    return [embeddings, *blocks, norm("norm") | dense("out", width, vocabulary)]
+    return [keep(embeddings), *blocks, keep(norm("norm") | dense("out", width, vocabulary))]
 
 
 def linear(w: Weights, name: str, x: Array) -> Array:
@@ -111,8 +117,17 @@ def step(
     return value
 
 
+def sharded_step(
+    model: Model, means: Model, squares: Model, batch: Array, count: float, rate: float, part: float
+) -> Array:
+    """The same on shards. `batch` is this rank's rows, which are that `part` of all the rows."""
+    value, gradients = rc.value_and_grad(lambda model: part * loss(np, model, batch))(model)
+    adam(np, model, gradients, means, squares, count, rate)
+    return rc.distributed.all_reduce(value)
+
+
 def zeros_like(model: Model) -> Model:
-    return [{name: np.zeros(x.shape, x.dtype) for name, x in w.items()} for w in model]
+    return [{name: np.zeros_like(x) for name, x in w.items()} for w in model]
 
 
 def batches(tokens: Array, rows: int, context: int) -> Iterator[Array]:
@@ -147,6 +162,9 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     parser = Parser(description=__doc__)
     parser.add_argument("text", nargs="?", type=Path, help="UTF-8 (default: Python's own help)")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument(
+        "--shard", action="store_true", help="share out the model and each batch, under mpiexec"
+    )
 
     def number(name: str, default: float, holds: Callable[[Any], bool], meaning: str) -> None:
         def convert(text: str) -> float:
@@ -171,28 +189,43 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
 
 
 def train(options: argparse.Namespace, vocabulary: int, tokens: Array) -> Model:
-    model = new_model(vocabulary, options.context, options.width, options.layers)
-    print(f"{sum(x.size for w in model for x in w.values()):,} weights, {len(tokens):,} characters")
+    rank, ranks = place(options)
+    keep = rc.distributed.fully_shard if getattr(options, "shard", False) else dict
+    say = functools.partial(print, flush=True) if rank == 0 else lambda line: None
+    model = new_model(vocabulary, options.context, options.width, options.layers, keep)
+    say(f"{sum(x.size for w in model for x in w.values()):,} weights, {len(tokens):,} characters")
     state = model, zeros_like(model), zeros_like(model)
     model, means, squares = rc.to_device(state, options.device)
-    compiled = rc.compile(step, activation_memory_budget=options.budget)
+    chosen = step if keep is dict else sharded_step
+    compiled = rc.compile(chosen, activation_memory_budget=options.budget)
     reported, since = 0, time.perf_counter()
     stream = batches(tokens, options.batch, options.context)
     for count in range(1, options.steps + 1):
-        batch = rc.to_device(next(stream), options.device)
-        value = compiled(model, means, squares, batch, float(count), options.rate)
+        rows = np.array_split(next(stream), ranks)[rank]
+        numbers = float(count), options.rate, *[len(rows) / options.batch] * (chosen is not step)
+        value = compiled(model, means, squares, rc.to_device(rows, options.device), *numbers)
         if count in (1, options.steps) or count % 25 == 0:
             # Reading the loss waits for the device, so it comes before reading the clock.
             line = f"step {count:5}  loss {float(rc.to_numpy(value)):.4f}"
             each = 1000 * (time.perf_counter() - since) / (count - reported)
-            print(f"{line} {each:8.1f} ms {'a step' if reported else 'with compiling'}", flush=True)
+            say(f"{line} {each:8.1f} ms {'a step' if reported else 'with compiling'}")
             reported, since = count, time.perf_counter()
     trained: Model = rc.to_numpy(model)
     return trained
 
 
+def place(options: argparse.Namespace) -> tuple[int, int]:
+    """This process's rank, and how many train together."""
+    if not getattr(options, "shard", False):
+        return 0, 1
+    return rc.distributed.rank(), rc.distributed.world_size()
+
+
 def main(arguments: Sequence[str] | None = None) -> None:
     options = parse(arguments)
+    rank, ranks = place(options)
+    if options.batch < ranks:
+        sys.exit(f"train.py: --batch must be at least the number of ranks, {ranks}")
     try:
         characters, tokens = read_text(options.text)
     except (OSError, UnicodeDecodeError) as error:
@@ -205,7 +238,11 @@ def main(arguments: Sequence[str] | None = None) -> None:
     except rc.RefcompError as error:
         sys.exit(f"train.py: {error.cause}")
     model = train(options, len(characters), tokens)
-    print("".join(characters[k] for k in sample(model, tokens[: options.context], options.sample)))
+    if options.shard and options.sample:
+        model = rc.distributed.unshard(model)
+    if rank == 0:
+        written = sample(model, tokens[: options.context], options.sample)
+        print("".join(characters[k] for k in written))
 
 
 if __name__ == "__main__":

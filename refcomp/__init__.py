@@ -1,5 +1,8 @@
 """refcomp compiles NumPy code as it is, to C for the CPU and to Triton for the GPU."""
 
+import importlib as _importlib
+import typing as _typing
+
 from refcomp.attention import BlockMask, PagedKVCache, create_block_mask, flex_attention
 from refcomp.control_flow import associative_scan, check, cond, fori_loop, scan, while_loop
 from refcomp.custom import ArraySpec, custom_op, debug_print, unknown_size
@@ -21,8 +24,21 @@ from refcomp.runtime.transforms import (
 )
 from refcomp.runtime.triton_kernel import triton_kernel
 from refcomp.trees import register_pytree
+from refcomp.world.faults import guard_from_the_start as _guard_from_the_start
+
+if _typing.TYPE_CHECKING:
+    from refcomp import distributed as distributed
+else:
+
+    def __getattr__(name):
+        """Under `mpiexec`, `distributed` starts MPI. So it is imported when first asked for."""
+        if name != "distributed":
+            raise AttributeError(f"module 'refcomp' has no attribute {name!r}")
+        return _importlib.import_module("refcomp.distributed")
+
 
 _load_default_emitter()
+_guard_from_the_start()
 
 __version__ = "0.1.0"
 

@@ -11,6 +11,8 @@ from pathlib import Path
 from typing import TypeVar
 
 from refcomp.errors import RefcompError
+from refcomp.world.exchange import share
+from refcomp.world.launcher import launch
 
 T = TypeVar("T")
 
@@ -31,10 +33,22 @@ def thread_count() -> int:
 
 
 def available(root: Path = Path("/")) -> int:
-    """Those of its affinity mask, or fewer if a control group grants less time than they have."""
-    has_mask = hasattr(os, "sched_getaffinity")
-    cores = len(os.sched_getaffinity(0)) if has_mask else os.cpu_count() or 1
-    return min([cores, *(math.ceil(quota) for quota in _quotas(root) if quota > 0)])
+    """Those of its affinity mask, or fewer if a control group grants less time than they have.
+
+    The ranks on one host divide what their launcher has, unless that has bound each to fewer.
+    """
+    own, quotas = _in_mask(0), [math.ceil(quota) for quota in _quotas(root) if quota > 0]
+    if (ranks := launch()).local_size == 1:
+        return min([own, *quotas])
+    common = min([max(own, _in_mask(os.getppid())), *quotas])
+    return max(min(own, share(common, ranks.local_rank, ranks.local_size)), 1)
+
+
+def _in_mask(process: int) -> int:
+    try:
+        return len(os.sched_getaffinity(process))
+    except (AttributeError, OSError):
+        return os.cpu_count() or 1
 
 
 def _quotas(root: Path) -> Iterator[float]:

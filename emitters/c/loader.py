@@ -14,12 +14,13 @@ from emitters.c.cores import at_once
 from refcomp.emitter import Executable
 from refcomp.ir.layout import Layout
 from refcomp.ir.types import INT64, Array, is_half
-from refcomp.runtime.callouts import FIRST_ADDRESS, Server
+from refcomp.runtime.callouts import FIRST_ADDRESS, Serve, Server
 from refcomp.runtime.clocks import Clocks
 from refcomp.runtime.constants import shared_copy
 from refcomp.runtime.direct_callouts import direct_server
+from refcomp.runtime.transfers import transfer_server
 from refcomp.schedule.loops import Buffer, Role
-from refcomp.schedule.program import Place, Program
+from refcomp.schedule.program import Callout, Place, Program, Transfer
 from refcomp.shapes.affine import Atom, Shape, as_python, bounds
 
 # Written out for each program, because loops over the arguments would double a call's cost.
@@ -73,7 +74,7 @@ def load(program: Program, source: str, clocks: Clocks | None = None) -> Executa
         names[b]: shared_copy(x, _aligned) for b, x in program.constants.items()
     }
     services = {
-        "servers": [direct_server(step) or Server(step) for step in callouts],
+        "servers": list(map(_server, callouts)),
         "allocators": {k: _late_allocator(place) for k, place in late.items()},
     }
     caller: Any = type("Caller", (callback.Caller,), {"__slots__": (), **services})
@@ -114,6 +115,12 @@ def load(program: Program, source: str, clocks: Clocks | None = None) -> Executa
     )
     exec(compile(text, "<refcomp>", "exec"), namespace)
     return Executable(namespace["run"], library.was_cached, runtime.array_test)
+
+
+def _server(step: Callout) -> Serve:
+    return (
+        transfer_server(step) if isinstance(step, Transfer) else direct_server(step) or Server(step)
+    )
 
 
 def _tuple(items: list[str]) -> str:

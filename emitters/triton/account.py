@@ -16,6 +16,7 @@ from refcomp.schedule.program import (
     Repeat,
     Series,
     Step,
+    Transfer,
     all_steps,
     blocks_of,
 )
@@ -51,6 +52,8 @@ def _text(step: Step, has_graphs: bool) -> str:
             return (
                 f"{name}{' by cuBLAS' * isinstance(step, LibraryProduct)}, launched directly: {why}"
             )
+        case Transfer(op):
+            return f"{op.name}: its {type(step).__name__.lower()}, which NCCL queues on a CUDA GPU"
         case Callout(op) if op:
             return f"{op.name} runs in Python, on copies of its arrays: the host waits for the GPU"
         case Invocation(op):

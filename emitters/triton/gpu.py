@@ -10,6 +10,7 @@ from emitters.triton.compiler import Binary, build, build_all
 from emitters.triton.machines import Launcher
 from emitters.triton.source import KernelSource, parameter_format
 from refcomp.errors import RefcompError
+from refcomp.runtime.cuda import nccl
 from refcomp.runtime.cuda.driver import gpu
 from refcomp.runtime.cuda.kernels import Kernel
 from refcomp.runtime.cuda.memory import Block, copy_to_device, copy_to_host
@@ -22,6 +23,7 @@ class Cuda:
     allocate = staticmethod(Block)
     copy_in = staticmethod(copy_to_device)
     copy_out = staticmethod(copy_to_host)
+    start_collective = staticmethod(nccl.start)
 
     def __init__(self) -> None:
         gpu()

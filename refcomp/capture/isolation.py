@@ -30,6 +30,7 @@ from refcomp.numpy_api.traced import (
     new,
 )
 from refcomp.passes.functionalize import functionalize_block
+from refcomp.passes.gathers import place_gathers
 from refcomp.passes.simplify import simplify
 from refcomp.shapes.affine import minimum
 
@@ -163,7 +164,9 @@ def isolate(
         for alias in x.storage.aliases:
             alias.aliases.discard(x.storage)
     closed_over = list(graph.inputs[len(inputs) :])
-    graph = simplify(functionalize_block(graph), speculates=False)
+    graph = functionalize_block(graph)
+    graph = place_gathers(graph, with_releases=True) if is_differentiated else graph
+    graph = simplify(graph, speculates=False)
     return Isolated(tracer, graph, originals, closed_over, result, leaves, escapes, written)
 
 

@@ -10,7 +10,7 @@ import sys
 import warnings
 from typing import Any
 
-TOPICS = ("graphs", "guards", "recompiles", "code", "cache", "stages")
+TOPICS = ("graphs", "guards", "recompiles", "code", "cache", "stages", "collectives")
 
 _loggers = {topic: logging.getLogger(f"refcomp.{topic}") for topic in TOPICS}
 _turned_on: set[str] = set()

@@ -176,7 +176,7 @@ class _Memory:
                     self.control(*_as_branch(node))
                 case op:
                     operands = tuple(map(self.read, node.operands))
-                    if op.has_effect:
+                    if op.has_effect and not isinstance(op, ops.Opaque | ops.Residence):
                         self.commit()
                     self.builder.nodes.append(Node(op, operands, node.results, node.location))
 

@@ -11,7 +11,7 @@ from refcomp.passes.simplify import join_views
 
 
 def _is_marker(op: Op) -> bool:
-    is_plain = isinstance(op, ops.StopGradient | ops.OnGrad | ops.Checkpoint)
+    is_plain = isinstance(op, ops.StopGradient | ops.OnGrad | ops.Checkpoint | ops.Residence)
     return is_plain or (isinstance(op, ops.Call) and op.callee.is_marker)
 
 

@@ -130,6 +130,8 @@ class _Splitter:
         elif isinstance(op, ops.Call) and not op.callee.is_kernel:
             shapes = [x.shape if is_complex(x.dtype) else None for x in node.operands]
             self.add(packed_call(op, shapes), node, *everything)
+        elif isinstance(op, ops.Collective):
+            self.add(op.packed([x.dtype for x in node.operands]), node, *everything)
         elif isinstance(op, ops.View | ops.Gather | ops.Update | ops.Scatter):
             self.move(node, op)
         elif isinstance(op, ops.Pointwise):

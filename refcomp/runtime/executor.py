@@ -54,7 +54,10 @@ class Block(Protocol):
 
 
 class Machine(Protocol):
-    """The memory that the routines work on. Addresses are ints."""
+    """The memory that the routines work on. Addresses are ints.
+
+    With `start_collective`, a `transfers.Engine`, it serves collectives without the host's memory.
+    """
 
     def allocate(self, nbytes: int) -> Block: ...
 
@@ -119,6 +122,7 @@ class Executor:
             result=kind or functools.partial(_download, machine),
             has_series=join is not None,
             copies=(machine.copy_out, machine.copy_in),
+            engine=getattr(machine, "start_collective", None),
         )
         self._execute = {True: self._code.bind(load(True), join)}
 

@@ -15,6 +15,7 @@ from refcomp.schedule.program import (
     Launch,
     Product,
     Program,
+    Start,
     all_steps,
 )
 from refcomp.schedule.traffic import Work, accesses, as_traced, title_of
@@ -77,8 +78,9 @@ def library_calls(program: Program) -> list[str]:
     """The steps that are not generated from the graph, and so fuse with little or nothing."""
     found = []
     for step in all_steps(program.steps):
-        if isinstance(step, Product | Invocation) or (isinstance(step, Callout) and step.op):
-            who = {Callout: "Python", Attend: "attention kernel"}.get(type(step), "Triton kernel")
+        if isinstance(step, Product | Invocation | Start) or (type(step) is Callout and step.op):
+            runners = {Callout: "Python", Start: "all the ranks", Attend: "attention kernel"}
+            who = runners.get(type(step), "Triton kernel")
             who = step.runner if isinstance(step, Product) else who
             found.append(f"{who}: {title_of(step)}  # {step.location}")
     return list(dict.fromkeys(found))

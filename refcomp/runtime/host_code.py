@@ -15,8 +15,9 @@ import numpy as np
 
 from refcomp.ir import ops
 from refcomp.ir.types import DType
-from refcomp.runtime.callouts import Copy, Server
+from refcomp.runtime.callouts import Copy, Serve, Server
 from refcomp.runtime.routines import Joiner, Routine, Task, invocations, operands, routine_steps
+from refcomp.runtime.transfers import Engine, transfer_server
 from refcomp.schedule.loops import (
     Apply,
     Argument,
@@ -46,6 +47,7 @@ from refcomp.schedule.program import (
     Steps,
     Stop,
     Swap,
+    Transfer,
     all_steps,
     blocks_of,
     buffers_of,
@@ -73,7 +75,8 @@ class HostCode:
 
     It calls `allocate(nbytes)` for a block, `read(address, dtype)` for a NumPy scalar, and `result`
     with a `DeviceArray`'s arguments for an output. With `has_series`, a `Series` is one call.
-    `copies` bring memory to the host and back, for the steps that call Python.
+    `copies` bring memory to the host and back, for the steps that call Python, and for the
+    collectives that the device has no `engine` for.
     """
 
     def __init__(
@@ -85,7 +88,9 @@ class HostCode:
         result: Callable[..., Any],
         has_series: bool = False,
         copies: tuple[Copy, ...] = (),
+        engine: Engine | None = None,
     ) -> None:
+        self._engine = engine
         self._program, self._has_series, self._copies = program, has_series, copies
         self._series: list[Series] = []
         self._names: dict[Buffer | Atom | Expr, str] = {}
@@ -208,7 +213,7 @@ class HostCode:
                 return self._series_call(step) if self._has_series else self._block(body, depth)
             case Callout():
                 numbers: list[Any] = [*(place.buffer for place in step.places), *step.variables]
-                server = self._given(Server(step, *self._copies))
+                server = self._given(self._server(step))
                 return [f"{server}([{', '.join(map(self._name, numbers))}], pending)"]
             case Stop():
                 detail = self._number(step.detail) if step.detail else "0"
@@ -232,6 +237,11 @@ class HostCode:
                 lines = _under(f"if {self._number(condition)}:", self._block(if_true, depth + 1))
                 return lines + _under("else:", self._block(if_false, depth + 1))
         return self._loop(step, depth)
+
+    def _server(self, step: Callout) -> Serve:
+        if isinstance(step, Transfer):
+            return transfer_server(step, self._engine, *self._copies)
+        return Server(step, *self._copies)
 
     def _loop(self, step: Repeat, depth: int) -> list[str]:
         if step.stop is None:

@@ -13,6 +13,7 @@ from refcomp.ir.graph import Graph, Value
 from refcomp.ir.verifier import verify
 from refcomp.passes.freeze import freeze
 from refcomp.passes.functionalize import functionalize
+from refcomp.passes.gathers import place_gathers
 from refcomp.passes.markers import remove_markers
 from refcomp.passes.simplify import simplify
 from refcomp.runtime import emitting
@@ -69,7 +70,8 @@ def functional_stages(captured: Capture) -> dict[str, Graph]:
         verify(captured.graph, functional=False)
         verify(functional := functionalize(captured.graph, captured.shared))
     with stage("simplify"):
-        verify(simplified := simplify(freeze(remove_markers(functional), captured.frozen)))
+        plain = place_gathers(remove_markers(functional))
+        verify(simplified := simplify(freeze(plain, captured.frozen)))
     return {"captured": captured.graph, "functional": functional, "simplified": simplified}
 
 

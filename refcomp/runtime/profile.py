@@ -13,6 +13,7 @@ import numpy as np
 
 from refcomp.errors import Location, RefcompError
 from refcomp.ir.ops.calls import effects_in
+from refcomp.ir.ops.collectives import communicates
 from refcomp.runtime.clocks import Clocks, on_the_host
 from refcomp.runtime.devices import synchronize
 from refcomp.runtime.pipeline import Lowered
@@ -74,7 +75,8 @@ def profile(
     written = [x for x, place in zip(inputs, program.inputs) if place.buffer in program.written]
     saved = (_copies if _are_on_host(written) else compile(_copies))(written)
     put_back = _put_back if _are_on_host(written) else compile(_put_back)
-    samples, count = [], 1 if effects_in(lowered.graph.nodes) else _MOST_RUNS + 1
+    is_once = effects_in(lowered.graph.nodes) or any(map(communicates, lowered.graph.nodes))
+    samples, count = [], 1 if is_once else _MOST_RUNS + 1
     start = time.perf_counter()
     for _ in range(count):
         clocks.readings[...] = 0

@@ -30,6 +30,7 @@ from refcomp.schedule.program import (
     Callout,
     Place,
     Repeat,
+    Start,
     UserLaunch,
     all_steps,
 )
@@ -83,6 +84,8 @@ class BlockLowering(Lowering):
             self._user_launch(node, node.op)
         elif isinstance(node.op, ops.Call):
             self._call(node, node.op)
+        elif isinstance(node.op, ops.Collective):
+            self._collective(node, node.op)
         elif isinstance(node.op, ops.Attention):
             self._attend(node, node.op)
         else:
@@ -120,6 +123,12 @@ class BlockLowering(Lowering):
                 self.define(size, self.places[size])
             self.work.append(Callout(None, (), places := fresh(outputs), node.location))
             self.places.update(zip(outputs, places))
+
+    def _collective(self, node: Node, op: ops.Collective) -> None:
+        sources = tuple(self.in_memory(x, "it is sent", _is_dense) for x in node.operands)
+        targets = [self.new_place(x, Layout.dense(x.shape), "it is received") for x in node.results]
+        self.work.append(Start(op, sources, tuple(targets), node.location))
+        self.places.update(zip(node.results, targets))
 
     def _user_launch(self, node: Node, op: ops.Call) -> None:
         places, copies_back = [], []

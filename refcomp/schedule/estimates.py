@@ -111,6 +111,8 @@ def must_be_stored(graph: Graph) -> dict[Value, str]:
                 held, why = values_read(node), "the host program reads it"
             case ops.Call():
                 held, why = node.operands, "Python is given it"
+            case ops.Collective():
+                held, why = node.operands, "it is sent"
             case ops.Attention():
                 held, why = node.operands, "attention reads it"
             case ops.Control():

@@ -112,7 +112,7 @@ def lifetimes(steps: Sequence[Step]) -> dict[Buffer, tuple[int, int]]:
             spans[buffer] = (spans.get(buffer, (position,))[0], last)
     for start, step in enumerate(flat):
         # An exception may hold the arguments, until it is raised.
-        if isinstance(step, Callout) and (not step.op or step.op.callee.is_checked):
+        if type(step) is Callout and (not step.op or step.op.callee.is_checked):
             end = next(k for k in range(start, len(flat)) if isinstance(flat[k], Stop))
             for buffer in (place.buffer for place in step.arguments):
                 spans[buffer] = (spans[buffer][0], max(spans[buffer][1], end))

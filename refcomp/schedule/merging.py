@@ -119,7 +119,7 @@ def writes_of(work: Work) -> set[Buffer]:
     return set()
 
 
-def _is_barrier(work: Work) -> bool:
+def is_barrier(work: Work) -> bool:
     """Nothing moves across what can raise, has blocks, or defines a variable."""
     if isinstance(work, Assign):
         return work.register.variable is not None
@@ -155,7 +155,7 @@ def join_scalars(block: Sequence[Work], target: Target, exprs: Expressions) -> l
         if isinstance(item, Group) and not item.axes and all(x.index == 0 for x in item.loads):
             waiting.append(item)
             continue
-        if _is_barrier(item) or any(conflict(group, item) for group in waiting):
+        if is_barrier(item) or any(conflict(group, item) for group in waiting):
             place_waiting()
         done.append(item)
     place_waiting()
@@ -179,7 +179,7 @@ def _join_earlier(
             done[candidate] = merged
             del done[position]
             return candidate
-        if _is_barrier(earlier) or conflict(earlier, group):
+        if is_barrier(earlier) or conflict(earlier, group):
             break
     return None
 

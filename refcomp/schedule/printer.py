@@ -38,8 +38,10 @@ from refcomp.schedule.program import (
     Program,
     Repeat,
     Series,
+    Start,
     Step,
     Swap,
+    Wait,
 )
 from refcomp.shapes.affine import Atom, Size, bounds, spell, spell_compound
 
@@ -170,6 +172,10 @@ def _step_text(step: Step, names: _Names) -> str:
         case Product(a, b, c):
             later = f", then {_step_text(step.epilogue, names)}" if step.epilogue else ""
             return f"{names[c.buffer]} = ({matrix(a)}) @ ({matrix(b)}){later}"
+        case Start(op, arguments):
+            return f"start {op.spell(*map(matrix, arguments))}"
+        case Wait(op, _, results):
+            return f"{', '.join(names[place.buffer] for place in results)} = wait for {op.name}"
         case Callout(op, arguments, results):
             given = op.spell(*map(matrix, arguments)) if op else "the rest of that call"
             return f"{', '.join(names[place.buffer] for place in results)} = {given}"

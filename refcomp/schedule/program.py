@@ -114,6 +114,28 @@ class Callout:
 
 
 @dataclass(frozen=True)
+class Transfer(Callout):
+    """One end of a collective, which Python serves too. Its places are dense, and are in use from
+    its start until its wait."""
+
+    op: ops.Collective  # type: ignore[assignment]
+
+    @property
+    def written(self) -> list[Place]:
+        return list(self.results)
+
+
+@dataclass(frozen=True)
+class Start(Transfer):
+    is_overlapped: bool = False  # whether any step comes before its wait
+
+
+@dataclass(frozen=True)
+class Wait(Transfer):
+    pass
+
+
+@dataclass(frozen=True)
 class Invocation:
     """A kernel that the schedule cannot see into. An argument may be a register."""
 

@@ -25,6 +25,7 @@ from refcomp.schedule.lowering import Shared
 from refcomp.schedule.memory_plan import plan_memory, swap_groups
 from refcomp.schedule.merging import Group, merge_stores, writes_of
 from refcomp.schedule.moves import Mover
+from refcomp.schedule.overlap import with_waits
 from refcomp.schedule.ownership import give_ownership
 from refcomp.schedule.pad_products import pad_products
 from refcomp.schedule.program import (
@@ -33,6 +34,7 @@ from refcomp.schedule.program import (
     Place,
     Product,
     Program,
+    Start,
     all_steps,
     blocks_of,
     buffers_of,
@@ -103,6 +105,8 @@ def schedule(prepared: Graph, target: Target) -> Program:
     work = merged(work)
     if target.has_epilogues:
         work = attached(work)
+    if any(isinstance(item, Start) for item in all_steps(work)):
+        work = with_waits(work)
     if target.steers_itself and any(map(blocks_of, work)):
         work = with_residents(work, outputs, shared)
     steps = tuple(launched(work))

@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterable
 
 from refcomp.ir import ops
 from refcomp.ir.graph import Graph, Node, Op, Value
+from refcomp.ir.ops.collectives import communicates
 from refcomp.ir.types import is_inexact
 from refcomp.transforms.derivatives import is_flat
 
@@ -19,6 +20,8 @@ class Flows:
 
     def sources(self, node: Node) -> list[set[int]]:
         """For each result, the positions of the operands that its derivative depends on."""
+        if isinstance(node.op, ops.Collective):
+            return [{k} if is_inexact(x.dtype) else set() for k, x in enumerate(node.results)]
         if isinstance(node.op, ops.Opaque):
             floats = {k for k, operand in enumerate(node.operands) if is_inexact(operand.dtype)}
             return [floats if is_inexact(result.dtype) else set() for result in node.results]
@@ -50,9 +53,11 @@ class Flows:
         return found
 
     def varied(self, graph: Graph, inputs: Iterable[Value]) -> set[Value]:
-        """The values that change, smoothly, with these inputs."""
+        """The values that change, smoothly, with these inputs, or may with another rank's."""
         found = set(inputs)
         for node in graph.nodes:
+            if communicates(node) and not getattr(node.op, "is_of_parameters", False):
+                found.update(x for x in node.results if is_inexact(x.dtype))
             for result, positions in zip(node.results, self.sources(node)):
                 if any(node.operands[k] in found for k in positions):
                     found.add(result)

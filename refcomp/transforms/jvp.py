@@ -12,10 +12,12 @@ import numpy as np
 from refcomp.ir import ops
 from refcomp.ir.cloning import Cloner
 from refcomp.ir.graph import Builder, Graph, Node, Value
+from refcomp.ir.ops.collectives import communicates
 from refcomp.ir.terms import Term
 from refcomp.ir.types import Type, is_inexact, widened
 from refcomp.passes.attention import write_out
-from refcomp.transforms import derivatives
+from refcomp.passes.gathers import remove_releases
+from refcomp.transforms import collectives, derivatives
 from refcomp.transforms.activity import Flows
 from refcomp.transforms.building import filled
 from refcomp.transforms.vjp import joint_graph
@@ -25,7 +27,7 @@ def jvp(
     graph: Graph, inputs: Collection[int], outputs: Collection[int], flows: Flows | None = None
 ) -> Graph:
     """A graph that also takes the tangents of these inputs, and gives those of these outputs."""
-    graph = write_out(graph)
+    graph = write_out(remove_releases(graph))
     forward = _Forward(graph, flows or Flows())
     given = [_tangent_like(graph.inputs[k]) for k in inputs]
     forward.tangents.update(zip((graph.inputs[k] for k in inputs), given))
@@ -68,12 +70,28 @@ class _Forward:
             elif not node.results and node.operands[0] in self.calls:
                 self.call(self.calls[node.operands[0]])
             return
+        if isinstance(node.op, ops.Collective):
+            return self.collective(node, node.op)
+        if isinstance(node.op, ops.Control) and communicates(node):
+            floats = [k for k, x in enumerate(node.results) if is_inexact(x.dtype)]
+            return self.control(node, node.op, floats)
         if isinstance(node.op, ops.Control) and any(sources):
             self.control(node, node.op, [k for k, each in enumerate(sources) if each])
             return
         self.builder.nodes.append(node)
         if any(sources) and (tangent := self.rule(node, sources[0])) is not None:
             self.tangents[node.result] = tangent.broadcast_to(node.result.shape).value
+
+    def collective(self, node: Node, op: ops.Collective) -> None:
+        self.builder.nodes.append(node)
+        if chosen := collectives.differentiated(node, self.tangents):
+            given = [self.tangent(node.operands[k]).value for k in chosen]
+            results, op = (
+                [node.results[k] for k in chosen],
+                collectives.only(op, chosen, "the tangent of"),
+            )
+            found = collectives.added(self.builder, op, given, [x.shape for x in results])
+            self.tangents.update(zip(results, found))
 
     def call(self, node: Node) -> None:
         """The gradient is linear in the cotangent, so the gradient of the rule is the tangent."""

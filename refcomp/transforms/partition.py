@@ -13,13 +13,16 @@ from dataclasses import dataclass, replace
 from refcomp.ir import ops
 from refcomp.ir.graph import Graph, Node, Value, all_nodes
 from refcomp.ir.ops.calls import calls_in, effects_in
+from refcomp.ir.ops.collectives import communicates
 from refcomp.names import Namer
 from refcomp.passes.dead_code import remove_dead_nodes
+from refcomp.passes.gathers import remove_releases
 from refcomp.passes.simplify import base_values
 from refcomp.schedule.estimates import STORE_COST, must_be_stored, operation_cost, why_never_fused
 from refcomp.shapes.affine import Size, substitute
 from refcomp.shapes.guesses import typical
 from refcomp.transforms.building import producers
+from refcomp.transforms.collectives import Gathered
 from refcomp.transforms.maxflow import INFINITE, Network
 from refcomp.transforms.recompute import backward_graph
 from refcomp.transforms.solvers import Budget, Candidate
@@ -40,14 +43,15 @@ def partition(joint: Graph, primal: Graph, budget: Budget) -> Partition:
     inputs, outputs = len(primal.inputs), len(primal.outputs)
     planner = _Planner(joint, primal)
     reasons = planner.fastest()
-    fastest = [x for x in reasons if x in planner.producers]
+    again = planner.gathered.again
+    fastest = [x for x in reasons if x in planner.producers and x not in again]
     total = sum(map(nbytes, fastest))
     if budget.fraction < 1:
         planner.fit(reasons, fastest, int(total * budget.fraction), budget)
     backward = backward_graph(
         planner.rest,
         planner.forward,
-        list(reasons),
+        [x for x in reasons if x not in again],
         {x: nbytes(x) for x in fastest},
         budget.fraction,
     )
@@ -56,8 +60,8 @@ def partition(joint: Graph, primal: Graph, budget: Budget) -> Partition:
         replace(planner.forward, outputs=(*joint.outputs[:outputs], *saved))
     )
     return Partition(
-        forward,
-        backward,
+        remove_releases(forward),
+        remove_releases(backward),
         planner.report(
             {x: reasons.get(x) or planner.why_not_recomputed(x) or "" for x in saved}, fastest
         ),
@@ -127,6 +131,8 @@ class _Planner:
         self.long_lived = _read_across_products(remove_dead_nodes(self.forward))
         self.hooked = self._hooked_region_outputs()
         self.called = {x for node in early if calls_in([node]) for x in node.results}
+        self.received = {x for node in early if communicates(node) for x in node.results}
+        self.gathered = Gathered.of(self.forward, self.rest)
 
     def _hooked_region_outputs(self) -> set[Value]:
         """Computing one again would run its region, which may need what the hook is to bring."""
@@ -153,7 +159,11 @@ class _Planner:
             return "it is a checkpoint's output with a hook"
         if value in self.called:
             return "it comes from a call of Python, which is not repeated"
-        if isinstance(node.op, ops.View) or not node.operands:
+        if value in self.received:
+            return "it comes from the other ranks"
+        if value in self.gathered.stranded:
+            return "it is needed before the parameters that it comes from are gathered again"
+        if isinstance(node.op, ops.View) or not node.operands or value in self.gathered.derived:
             return None
         if reason := why_never_fused(node):
             return reason
@@ -180,9 +190,9 @@ class _Planner:
         }
 
     def _traffic(self, value: Value) -> int:
-        if value not in self.producers:
+        if value not in self.producers or value in self.gathered.again:
             return 0
-        if isinstance(self.producers[value].op, ops.View):
+        if isinstance(self.producers[value].op, ops.View) or value in self.gathered.derived:
             return INFINITE
         is_stored = value in self.stored_anyway or value in self.long_lived
         return (nbytes(value) + 1) * (1 if is_stored else 2)
@@ -192,7 +202,9 @@ class _Planner:
         nodes: dict[Node, None] = {}
         pending = list(values)
         while pending:
-            if (node := self.producers.get(pending.pop())) and node not in nodes:
+            value = pending.pop()
+            node = None if value in self.gathered.again else self.producers.get(value)
+            if node and node not in nodes:
                 nodes[node] = None
                 pending += [x for x in node.operands if x not in saved and not x.variable]
         return nodes
@@ -201,9 +213,10 @@ class _Planner:
         self, reasons: dict[Value, str], fastest: list[Value], room: int, budget: Budget
     ) -> None:
         """Drop from `reasons` what the solver does not choose."""
-        namer, forced = Namer(), self.called.intersection(self.needed)
-        behind = self.behind((x for x in self.needed if x not in forced), self.called)
-        forced |= self.called & {x for node in behind for x in node.operands}
+        once = (self.called | self.received | self.gathered.stranded) - self.gathered.again
+        namer, forced = Namer(), once.intersection(self.needed)
+        behind = self.behind((x for x in self.needed if x not in forced), once)
+        forced |= once & {x for node in behind for x in node.operands}
         forced |= self.hooked & {x for node in behind for x in node.results}
         candidates = {
             Candidate(
@@ -271,11 +284,13 @@ def _split(joint: Graph, primal: Graph) -> tuple[tuple[Node, ...], tuple[Node, .
     own = {node.op for node in primal.nodes if isinstance(node.op, ops.Again)}
     effects = len(effects_in(primal.nodes))
     waiting: set[object] = set(joint.inputs[len(primal.inputs) :])
-    early, late = [], []
+    early, late, has_turned = [], [], False
     for node in joint.nodes:
+        has_turned |= isinstance(node.op, ops.Reacquire)
         is_repeat = isinstance(node.op, ops.Again) and node.op not in own
         effects -= (count := len(effects_in([node])))
-        is_backward_effect = count and effects < 0
+        is_shared = isinstance(node.op, ops.Residence) or communicates(node)
+        is_backward_effect = (count and effects < 0) or (has_turned and is_shared)
         if (
             is_repeat
             or is_backward_effect

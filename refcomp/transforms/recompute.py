@@ -34,6 +34,9 @@ def backward_graph(
     """
     rebuilder = _Rebuilder(rest, forward, saved, weights, fraction)
     for position, node in enumerate(rest.nodes):
+        if isinstance(node.op, ops.Reacquire):
+            rebuilder.reacquire(node.operands, position)
+            continue
         operands = rebuilder.provide(node.operands, position)
         rebuilder.builder.nodes.append(replace(node, operands=operands))
     outputs = rebuilder.provide(rest.outputs, len(rest.nodes))
@@ -102,6 +105,11 @@ class _Rebuilder:
         self._count(kept, position)
         self.in_use -= self.freed_after[position]
         return tuple(made.get(x) or self.held.get(x, x) for x in values)
+
+    def reacquire(self, pairs: Sequence[Value], position: int) -> None:
+        self.provide((), position)
+        gathered, again = pairs[: len(pairs) // 2], pairs[len(pairs) // 2 :]
+        self.held.update({x: y for x, y in zip(gathered, again) if x in self.producers})
 
     def _missing(self, values: Sequence[Value]) -> list[Node]:
         found: set[Node] = set()

@@ -35,7 +35,7 @@ from refcomp.shapes.affine import (
     variables,
 )
 from refcomp.shapes.guesses import typical_count
-from refcomp.transforms.building import bound, filled, producers, size_value
+from refcomp.transforms.building import Values, bound, filled, producers, size_value
 
 # A place in a forward block: before or after a node, or with None at the block's start.
 Place = tuple[Node | None, bool]
@@ -84,6 +84,7 @@ class Top:
         self.inner_variables: set[Variable] = set()
         self.tapes: dict[Node, list[Value]] = defaultdict(list)  # by the node that writes them
         self.counters: dict[Node, list[Counter]] = defaultdict(list)
+        self._known: dict[Value, Value] = {}  # what the backward pass has of its own
         self._overwritten = {
             n.operands[0] for n in graph.nodes if isinstance(n.op, ops.Update | ops.Scatter)
         }
@@ -96,12 +97,18 @@ class Top:
 
     def value(self, value: Value) -> Value:
         node = self.producers.get(value)
+        if node and isinstance(node.op, ops.View) and node.operands[0] in self._known:
+            return self.builder.add(node.op, self._known[node.operands[0]])
         if node and isinstance(node.op, ops.View) and node.operands[0] in self._overwritten:
             if _is_small(value.shape, node.operands[0]):  # rather than hold on to the old base
                 return self.saved(
                     (node, True), value.type, lambda w: w.builder.add(ops.Copy(), value)
                 )
-        return value
+        return self._known.get(value, value)
+
+    def reacquire(self, gathered: Values, again: Values) -> None:
+        self._known.update(zip(gathered, again))
+        self.builder.add_effect(ops.Reacquire(), *gathered, *again)
 
     def saved(self, place: Place, like: Type, make: Callable[[Writer], Value]) -> Value:
         """In the backward pass, what `make` gave at that place of the forward pass."""
@@ -197,7 +204,6 @@ class Block(Top):
         }
         self.inner_variables = outer.inner_variables | self.definitions.keys()
         self.sizes: dict[Atom, Size] = {}
-        self._known: dict[Value, Value] = {}
         self._free: dict[Value, bool] = {}
 
     def size(self, size: Size) -> Size:
@@ -231,6 +237,10 @@ class Block(Top):
             return result if is_view else self._known.setdefault(value, result)
         self._free.clear()
         return self._known.setdefault(value, self._taped(value))
+
+    def reacquire(self, gathered: Values, again: Values) -> None:
+        self._known.update(zip(gathered, again))
+        self._free.clear()
 
     def _is_free(self, value: Value) -> bool:
         if value in self.now or value in self._known or value in self.passed or value.variable:

@@ -6,6 +6,7 @@ A gradient is added to in place, part by part, so reading one element costs one 
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from refcomp.ir import ops
 from refcomp.ir.cloning import Cloner
 from refcomp.ir.dense_attention import positions
 from refcomp.ir.graph import Builder, Graph, Node, Value, map_sizes, subgraph
+from refcomp.ir.ops.collectives import communicates
 from refcomp.ir.ops.elementwise import broadcast
 from refcomp.ir.steps import Broadcast, Skew, Slice, Steps, Transpose, is_invertible
 from refcomp.ir.terms import Term, retyped
@@ -21,7 +23,7 @@ from refcomp.passes.attention import write_out
 from refcomp.passes.find_attention import find_attention
 from refcomp.passes.functionalize import functionalize_block
 from refcomp.shapes.affine import Affine, Shape, product
-from refcomp.transforms import derivatives
+from refcomp.transforms import collectives, derivatives
 from refcomp.transforms.activity import Flows
 from refcomp.transforms.attention_gradient import attention_gradients
 from refcomp.transforms.building import Values, branch, filled, flipped, repeat, summed_to
@@ -56,6 +58,8 @@ def pull_back(
 ) -> dict[Value, Value]:
     """Add the graph's own nodes and the backward pass, and give the gradients that are not 0."""
     backward = Builder(builder.location)
+    if any(map(communicates, graph.nodes)):
+        backward.add_effect(ops.Reacquire())
     sweep = Sweep(top := Top(graph, backward), Flows(), wanted)
     for output, cotangent in cotangents:
         sweep.add(output, Term(backward, cotangent))
@@ -70,6 +74,9 @@ class Sweep:
         self.primals, self.builder, self.flows = primals, primals.builder, flows
         self.varied = flows.varied(primals.graph, varied_inputs)
         self.gradients: dict[Value, Value] = {}
+        releases = (x for x in primals.graph.nodes if isinstance(x.op, ops.Release))
+        self.gathers = [primals.producers[x.operands[0]] for x in releases]  # still to come
+        self.on_their_way: dict[Node, Values] = {}
 
     def run(self) -> None:
         for node in reversed(self.primals.graph.nodes):
@@ -82,6 +89,10 @@ class Sweep:
                 self.call(node, node.op)
             elif isinstance(node.op, ops.Attention):
                 self.attention(node, map_sizes(node.op, self.primals.size))
+            elif isinstance(node.op, ops.Collective):
+                self.collective(node, map_sizes(node.op, self.primals.size))
+            elif isinstance(node.op, ops.Release):
+                self.gather_again()
             elif node.results and node.result in self.gradients:
                 self.rule(node, Term(self.builder, self.gradients.pop(node.result)))
             self.primals.undo(node)
@@ -223,11 +234,32 @@ class Sweep:
             ).items():
                 self.add(node.operands[k], g)
 
+    def collective(self, node: Node, op: ops.Collective) -> None:
+        if chosen := collectives.differentiated(node, self.varied):
+            operands = [node.operands[k] for k in chosen]
+            given = [self.so_far(node.results[k]).value for k in chosen]
+            shapes = [self.primals.shape(x.shape) for x in operands]
+            op = collectives.only(op, chosen, "the gradient of")
+            for x, g in zip(operands, collectives.transposed(self.builder, op, given, shapes)):
+                self.add(x, Term(self.builder, g))
+
+    def gather_again(self) -> None:
+        """The layer that is next is asked for too, since no later stage may reorder collectives."""
+        for node in reversed(self.gathers[-2:]):
+            if node not in self.on_their_way:
+                assert isinstance(op := node.op, ops.Collective)
+                op = replace(op, label=f"{op.label} for the backward pass")
+                shards = list(map(self.primals.value, node.operands))
+                self.builder.location = node.location
+                self.on_their_way[node] = collectives.added(self.builder, op, shards, op.shapes)
+        node = self.gathers.pop()
+        self.primals.reacquire(node.results, self.on_their_way.pop(node))
+
     def checkpoint(self, node: Node, body: Graph) -> None:
         cotangents = [
             (k, self.gradients.pop(x)) for k, x in enumerate(node.results) if x in self.gradients
         ]
-        if not cotangents:
+        if not cotangents and not communicates(node):
             return
         sizes = {
             variable: self.primals.size(Affine.of(variable)) for variable in body.free_variables
@@ -272,21 +304,24 @@ class _Blocks:
         sources = outer.flows.sources(node)
         self.given = [k for k, result in enumerate(node.results) if result in outer.gradients]
         reached = sorted(set().union(*(sources[k] for k in self.given)))
+        if communicates(node):  # gradients come from the other ranks too
+            reached = list(range(len(node.operands)))
         carries = node.op.carries if isinstance(node.op, ops.Loop) else 0
         if carries:
             self.given = [k for k in reached if k < carries and node.results[k] in outer.varied]
+        self.is_needed = bool(self.given) or communicates(node)
         self.summed = [k for k in reached if k >= carries and node.operands[k] in outer.varied]
         # Only what is needed in here, or has been put back this far, is put back further.
         needed = (
             pair
             for pair in updated_operands(node).items()
-            if self.given or node.results[pair[0]] in outer.primals.now
+            if self.is_needed or node.results[pair[0]] in outer.primals.now
         )
         self.updated = dict(needed)
 
     def reverse(self) -> None:
         outer, node = self.outer, self.node
-        if not self.given and not self.updated:
+        if not self.is_needed and not self.updated:
             return
         cotangents = [outer.so_far(node.results[k]).value for k in self.given]
         sums = [outer.gradients.pop(node.operands[k], None) for k in self.summed]

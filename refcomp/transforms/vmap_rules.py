@@ -15,6 +15,7 @@ from refcomp.ir.terms import Term, size_as_term
 from refcomp.ir.types import BOOL, INT64, Type, is_inexact
 from refcomp.shapes.affine import Affine, Atom, Shape, Size, product, variables
 from refcomp.transforms.building import Values, filled
+from refcomp.transforms.collectives import added
 from refcomp.transforms.tapes import is_undoable
 
 
@@ -103,7 +104,9 @@ class Batch:
                 return self.call(node, node.op)
         elif isinstance(node.op, ops.Rethrow) and node.operands[0] not in self.new:
             return None  # a rule has taken the place of its call
-        elif isinstance(node.op, ops.Attention):
+        elif isinstance(node.op, ops.Collective):
+            return self.collective(node, node.op)
+        elif isinstance(node.op, ops.Attention | ops.Unshard):
             if self.differs(*map(Affine.of, node.variables)) or self.batched & {*node.operands}:
                 raise Ragged
         elif is_hooked or isinstance(node.op, ops.Control):
@@ -128,6 +131,25 @@ class Batch:
             raise Ragged
         outputs = Cloner().inline(self.builder, rule, [self.new[x] for x in node.operands])
         self.receive(node.results[1:], outputs, [True] * len(outputs))
+
+    def collective(self, node: Node, op: ops.Collective) -> None:
+        """The batch goes behind the axis that is gathered or scattered."""
+        if self.mask or self.differs(*map(Affine.of, node.variables)):
+            raise Ragged
+        flags = [operand in self.batched for operand in node.operands]
+
+        def widened(shape: Shape, is_batched: bool) -> Shape:
+            return (*shape[:1], self.length, *shape[1:]) if is_batched else shape
+
+        def turned(value: Value, is_batched: bool) -> Value:
+            x, rank = Term(self.builder, value), len(value.shape)
+            return x.transpose([1, 0, *range(2, rank)]).value if is_batched and rank > 1 else value
+
+        op = replace(op, shapes=tuple(map(widened, op.shapes, flags)))
+        given = list(map(turned, (self.new[x] for x in node.operands), flags))
+        shapes = list(map(widened, (x.shape for x in node.results), flags))
+        results = added(self.builder, op, given, shapes)
+        self.receive(node.results, list(map(turned, results, flags)), flags)
 
     def shield(self, node: Node) -> Node:
         """An example that is masked out may compute NaN, and that must not reach a gradient.

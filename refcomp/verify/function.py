@@ -13,6 +13,7 @@ import numpy as np
 from refcomp.capture.capture import Capture
 from refcomp.errors import RefcompError, VerificationError
 from refcomp.ir.ops.calls import effects_in
+from refcomp.ir.ops.collectives import communicates
 from refcomp.runtime import compiled
 from refcomp.runtime.compiled import Compiled
 from refcomp.runtime.entry import Entry
@@ -67,6 +68,12 @@ class Verified(Compiled[..., Any]):
             raise RefcompError(
                 f"verify runs the function several times, which would repeat {effects[0].name}.",
                 "Take that call out while you verify.",
+            )
+        if shared := next(filter(communicates, self._traced.graph.nodes), None):
+            raise RefcompError(
+                "verify runs the function several times, which the other ranks would not follow.",
+                "Verify it without collectives, on arrays that are not sharded.",
+                shared.location,
             )
         if self._traced.changes:
             raise RefcompError(

@@ -2,6 +2,7 @@
 
 from refcomp.ir.ops.attention import Attention, AttentionGradient, Lookup, Number
 from refcomp.ir.ops.calls import Call, Rethrow
+from refcomp.ir.ops.collectives import Collective, Reacquire, Release, Residence, Unshard
 from refcomp.ir.ops.control import Bind, Cond, Control, Loop, Opaque
 from refcomp.ir.ops.creation import Constant, Empty, Iota, SizeOf
 from refcomp.ir.ops.effects import Check, Commit, Raise, Write, WriteAt
@@ -47,6 +48,11 @@ __all__ = [
     "Call",
     "Cast",
     "Check",
+    "Collective",
+    "Reacquire",
+    "Release",
+    "Residence",
+    "Unshard",
     "Commit",
     "Complex",
     "Constant",

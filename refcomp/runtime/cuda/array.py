@@ -12,7 +12,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from refcomp.errors import RefcompError
 from refcomp.runtime.cuda import dlpack
-from refcomp.runtime.cuda.driver import ORDINAL, gpu
+from refcomp.runtime.cuda.driver import gpu, ordinal
 from refcomp.runtime.cuda.memory import Block, Borrowed, Lent, copy_to_device, copy_to_host
 
 # DLPack's special values for a consumer's stream. Torch has used 0 for the legacy default one.
@@ -145,7 +145,7 @@ class DeviceArray:
         }
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return dlpack.CUDA, ORDINAL
+        return dlpack.CUDA, ordinal()
 
     def __dlpack__(
         self,

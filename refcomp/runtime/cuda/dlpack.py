@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from refcomp.errors import RefcompError
-from refcomp.runtime.cuda.driver import ORDINAL
+from refcomp.runtime.cuda.driver import ordinal
 
 CPU, CUDA, CUDA_MANAGED = 1, 2, 13
 VERSION = (1, 0)
@@ -85,7 +85,7 @@ def type_code(dtype: np.dtype[Any]) -> int:
 
 
 def make_capsule(
-    array: Description, keeper: object, versioned: bool, device: tuple[int, int] = (CUDA, ORDINAL)
+    array: Description, keeper: object, versioned: bool, device: tuple[int, int] = (CUDA, 0)
 ) -> Any:
     """A capsule for `array` that holds a reference to `keeper` until its consumer is done.
 
@@ -115,9 +115,9 @@ def make_capsule(
 def read_capsule(capsule: object) -> Description:
     """The array in a capsule. It is left unconsumed, so dropping it calls the deleter."""
     tensor, flags = _open(capsule)
-    if tensor.device_type not in (CUDA, CUDA_MANAGED) or tensor.device_id != ORDINAL:
+    if tensor.device_type not in (CUDA, CUDA_MANAGED) or tensor.device_id != ordinal():
         raise RefcompError(
-            "This array is not on the first CUDA device, which is the one that refcomp uses.",
+            f"This array is not on CUDA device {ordinal()}, which is the one that refcomp uses.",
             "Move it there, or choose the device with CUDA_VISIBLE_DEVICES.",
         )
     dtype, ndim = _dtype(tensor.code, tensor.bits, tensor.lanes), tensor.ndim

@@ -7,9 +7,7 @@ import threading
 from typing import Any
 
 from refcomp.errors import RefcompError
-
-# The first device that CUDA_VISIBLE_DEVICES leaves visible.
-ORDINAL = 0
+from refcomp.world import joined
 
 WITHOUT_A_GPU = (
     'To check kernels without a GPU, pass NumPy arrays with backend="triton" and set '
@@ -23,7 +21,11 @@ class Gpu:
 
     def __init__(self) -> None:
         self.api = api = _start_driver()
-        self.device = self.call("cuDeviceGet", ORDINAL)
+        # Of those that CUDA_VISIBLE_DEVICES leaves: the first, or the ranks of a host take turns.
+        self.ordinal: int = (
+            ranks.local_rank % self.call("cuDeviceGetCount") if (ranks := joined()) else 0
+        )
+        self.device = self.call("cuDeviceGet", self.ordinal)
         # The primary context is the one that torch, CuPy and JAX use, so pointers are shared.
         self.context = self.call("cuDevicePrimaryCtxRetain", self.device)
         self.call("cuCtxSetCurrent", self.context)
@@ -51,10 +53,10 @@ class Gpu:
     def synchronize(self) -> None:
         self.call("cuStreamSynchronize", self.stream)
 
-    def record_event(self) -> Any:
+    def record_event(self, stream: Any = None) -> Any:
         """An event that completes with the work queued so far. The caller destroys it."""
         event = self.call("cuEventCreate", int(self.api.CUevent_flags.CU_EVENT_DISABLE_TIMING))
-        self.call("cuEventRecord", event, self.stream)
+        self.call("cuEventRecord", event, self.stream if stream is None else stream)
         return event
 
     def hold_back(self, other_stream: int) -> None:
@@ -74,7 +76,7 @@ class Gpu:
         properties = api.CUmemPoolProps()
         properties.allocType = api.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
         properties.location.type = api.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
-        properties.location.id = ORDINAL
+        properties.location.id = self.ordinal
         pool = self.call("cuMemPoolCreate", properties)
         # By default a pool gives its free memory back at each synchronisation, after which
         # allocating 256 MB takes 600 µs on an H100, and not 1.
@@ -140,6 +142,11 @@ def gpu_in_use() -> Gpu | None:
         # Every time, since another library may have changed the thread's context.
         _gpu.api.cuCtxSetCurrent(_gpu.context)
     return _gpu
+
+
+def ordinal() -> int:
+    """The number of this process's GPU."""
+    return _gpu.ordinal if _gpu else 0
 
 
 def _connect() -> Gpu:

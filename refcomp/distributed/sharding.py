@@ -1,0 +1,101 @@
+"""`fully_shard`, which shares out the arrays of a tree, and `unshard`."""
+
+from __future__ import annotations
+
+import itertools
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import byte_bounds
+
+from refcomp import trees
+from refcomp.capture.intrinsics import INTRINSICS
+from refcomp.distributed import shares
+from refcomp.distributed.modes import Now, Tracing, callers_line, is_on_device
+from refcomp.distributed.sharded import Sharded, Spread
+from refcomp.errors import RefcompError
+from refcomp.ir.types import is_supported
+from refcomp.runtime.devices import to_device, to_numpy
+
+_calls = itertools.count()
+
+
+def fully_shard(tree: Any) -> Any:
+    """The tree with a `Sharded` for each array. That is a copy of this rank's share of it.
+
+    The arrays of one dict, tuple or object are a layer, and are gathered together. Each array of a
+    list is a layer, and so are keys that agree up to their last dot. Nothing is sent, so every rank
+    must pass the same values. Passing one layer at a time never needs the whole model.
+    """
+    made: dict[int, tuple[Any, Sharded]] = {}
+
+    def shared_out(x: Any, name: str, layer: str) -> Any:
+        if isinstance(x, np.ndarray) or is_on_device(x):
+            if id(x) not in made:
+                made[id(x)] = x, Sharded(_shard_of(x, name), tuple(x.shape), name, layer)
+            return made[id(x)][1]
+        if isinstance(x, Spread) or (found := trees.opened(x)) is None:
+            return x
+        cls, children, static = found
+        for key, child in children.items():
+            path, prefix = f"{name}[{key!r}]", str(key).rpartition(".")[0]
+            children[key] = shared_out(child, path, path if cls is list else f"{name}{prefix}")
+        return trees.closed(cls, children, static)
+
+    # The number keeps apart the trees of several calls, in the ranks' agreement too.
+    result = shared_out(tree, name := f"shards{next(_calls)}", name)
+    _refuse_overlap([pair for pair in made.values() if isinstance(pair[0], np.ndarray)])
+    return result
+
+
+def _shard_of(x: Any, name: str) -> Any:
+    array = to_numpy(x)
+    if type(array) is not np.ndarray or not is_supported(array.dtype):
+        what = f"has dtype {array.dtype}" if type(array) is np.ndarray else "is of a subclass"
+        raise RefcompError(
+            f"{name} cannot be sharded, because it {what}.",
+            "Pass plain arrays of numbers.",
+            callers_line(),
+        )
+    shard = shares.own_part(array).copy()
+    return shard if array is x else to_device(shard, "xpu" if x.device == "xpu" else "cuda")
+
+
+def _refuse_overlap(pairs: list[tuple[Any, Sharded]]) -> None:
+    """As copies, they would part ways."""
+    open_spans: list[tuple[Any, Sharded]] = []
+    for array, sharded in sorted(pairs, key=lambda pair: byte_bounds(pair[0])):
+        start = byte_bounds(array)[0]
+        open_spans = [pair for pair in open_spans if byte_bounds(pair[0])[1] > start]
+        for other, earlier in open_spans:
+            if np.shares_memory(array, other):
+                raise RefcompError(
+                    f"{earlier.name} and {sharded.name} share memory, and are not the same array.",
+                    "Shard one of them, and take the other as a view of the sharded array.",
+                    callers_line(),
+                )
+        open_spans.append((array, sharded))
+
+
+def unshard(tree: Any) -> Any:
+    """The tree with a whole copy of each sharded array, on every rank. Outside a compiled
+    function, those are NumPy's."""
+    return Now().mapped(lambda _, x: np.array(x) if isinstance(x, Spread) else x, tree)
+
+
+def _unshard(tracer: Any, tree: Any) -> Any:
+    def whole(_: str, x: Any) -> Any:
+        is_sharded = issubclass(tracer.type_of(x), Spread)
+        return tracer.call(tracer.handle(np.array), (x,), {}) if is_sharded else x
+
+    return Tracing(tracer).mapped(whole, tree)
+
+
+def _fully_shard(tracer: Any, tree: Any) -> Any:
+    raise RefcompError(
+        "fully_shard cannot be called in a compiled function.",
+        "Call it beforehand. np.zeros_like of a sharded array is sharded too.",
+    )
+
+
+INTRINSICS.update({unshard: _unshard, fully_shard: _fully_shard})

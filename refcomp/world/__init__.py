@@ -1,0 +1,70 @@
+"""The processes of a job, and collectives among them on host memory. It knows no graphs."""
+
+from __future__ import annotations
+
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from refcomp.world.exchange import Exchange
+from refcomp.world.launcher import launch
+
+Arrays = Sequence[NDArray[Any]]
+Finish = Callable[[], None]  # waits until the targets are complete, and the sources free
+
+
+class World:
+    """A world of one, which needs no MPI."""
+
+    rank, size, local_rank = 0, 1, 0
+
+    def start(
+        self, exchange: Exchange, sources: Arrays, targets: Arrays, is_overlapped: bool = False
+    ) -> Finish:
+        """The arrays are flat and real. `is_overlapped` says that other work precedes the wait."""
+        for source, target in zip(sources, targets):
+            target[...] = source
+        return lambda: None
+
+    def agree(self, exchange: Exchange) -> None:
+        """Return once every rank has reached this collective, for another engine to carry out."""
+
+    def collect(self, thing: Any) -> list[Any]:
+        """Each rank's. Only for setting up, right after `agree`."""
+        return [thing]
+
+    def run(self, exchange: Exchange, arrays: Arrays) -> list[NDArray[Any]]:
+        shapes = exchange.shapes(self.rank, self.size)[1]
+        results = [np.empty(shape, part.dtype) for shape, part in zip(shapes, exchange.parts)]
+        sources = [np.require(x, requirements=["C", "A"]).reshape(-1) for x in arrays]
+        self.start(exchange, sources, [x.reshape(-1) for x in results])()
+        return results
+
+
+_world: World | None = None
+_joining = threading.Lock()
+
+
+def world() -> World:
+    """Under `mpiexec`, the first call waits for all the ranks."""
+    global _world
+    if _world is None:
+        with _joining:
+            _world = _world or _join()
+    return _world
+
+
+def joined() -> World | None:
+    return _world
+
+
+def _join() -> World:
+    if launch().size == 1 and "mpi4py.MPI" not in sys.modules:
+        return World()
+    from refcomp.world.mpi import join
+
+    return join()
