@@ -117,7 +117,10 @@ def bare_copy(error: BaseException) -> BaseException:
     members = (item for base in cls.__mro__[:-2] for item in vars(base).items())
     slots = [name for name, member in members if isinstance(member, types.MemberDescriptorType)]
     for name in ["args", *vars(error), *slots]:
-        if name not in ("__notes__", "obj") and getattr(error, name, None) is not None:
+        is_set = hasattr(error, name) and (
+            getattr(error, name) is not None or not hasattr(fresh, name)
+        )
+        if is_set and name not in ("__notes__", "obj"):
             object.__setattr__(fresh, name, getattr(error, name))
     if error.__cause__:
         fresh.__cause__ = bare_copy(error.__cause__)
