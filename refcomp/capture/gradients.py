@@ -121,13 +121,12 @@ def _pulled(
     tracer.partitions.append(parts.report)
     cloner, operands = Cloner(), inner.operands
     values = put_back(tracer, parts.forward, operands, cloner)
-    taken = [
-        pair
-        for pair in zip(parts.backward.inputs, values[len(graph.outputs) :])
-        if not pair[0].variable
-    ]
-    sizes = [x for x in parts.backward.inputs if x.variable]
-    backward = _with_sizes_free(parts.backward, sizes)
+    # An argument that a hook also closes over is two inputs so far, and is saved as one.
+    first: dict[Value, Value] = {}
+    pairs = zip(parts.backward.inputs, values[len(graph.outputs) :])
+    same = {x: first.setdefault(value, x) for x, value in pairs if not x.variable}
+    taken = [(x, value) for value, x in first.items()]
+    backward = _with_sizes_free(parts.backward, {x: y for x, y in same.items() if x is not y})
     free = sorted(backward.free_variables, key=lambda variable: variable.serial)
     named = list(
         dict.fromkeys(
@@ -185,15 +184,16 @@ def _pulled(
     return inner.outside(values), pullback
 
 
-def _with_sizes_free(graph: Graph, sizes: list[Value]) -> Graph:
-    """The graph without the inputs that define variables."""
+def _with_sizes_free(graph: Graph, repeats: dict[Value, Value]) -> Graph:
+    """The graph without the inputs that define variables, or repeat another."""
+    sizes = [x for x in graph.inputs if x.variable]
     nodes = [
         Node(ops.SizeOf(Affine.of(x.variable)), (), (Value(x.type),), graph.location)
         for x in sizes
         if x.variable
     ]
-    cloner = Cloner({x: node.result for x, node in zip(sizes, nodes)})
-    inputs = tuple(x for x in graph.inputs if not x.variable)
+    cloner = Cloner({x: node.result for x, node in zip(sizes, nodes)} | repeats)
+    inputs = tuple(x for x in graph.inputs if not x.variable and x not in repeats)
     rest = cloner.nodes(graph.nodes)
     return replace(graph, inputs=inputs, nodes=(*nodes, *rest), outputs=cloner.get(graph.outputs))
 

@@ -14,6 +14,8 @@ import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from refcomp.distributed import shares
+from refcomp.errors import RefcompError
+from refcomp.world import world
 
 _LIKE = (np.zeros_like, np.ones_like, np.empty_like, np.full_like)
 _ELEMENTWISE = (np.clip, np.where, np.nan_to_num, np.round, np.copy)
@@ -175,8 +177,22 @@ class Sharded(Spread):
     def fill(self, value: Any) -> None:
         self.shard.fill(value)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        fields = self.shard, self.shape, self.name, self.layer
+        return _unpickled, (world().rank, world().size, *fields)
+
     def __repr__(self) -> str:
         return f"Sharded(shape={self.shape}, dtype={self.dtype}, shard={self.shard!r})"
+
+
+def _unpickled(rank: int, ranks: int, *fields: Any) -> Sharded:
+    if (rank, ranks) != (world().rank, world().size):
+        raise RefcompError(
+            f"This is the shard of rank {rank} of {ranks}, and this process is rank "
+            f"{world().rank} of {world().size}.",
+            "Let each rank load its own file, or save the `unshard` of the tree.",
+        )
+    return Sharded(*fields)
 
 
 class View(Spread):

@@ -1,0 +1,371 @@
+import copy
+import dataclasses
+import pickle
+
+import numpy as np
+import pytest
+from ranks import RANK, SIZE, close, collectives, of_rank
+
+import refcomp as rc
+from refcomp import distributed as dist
+from refcomp.trees import tree_leaves, tree_map
+
+WIDTH = 7
+
+
+@pytest.fixture(params=["plain", "numpy", "c"])
+def way(request):
+    return (lambda f: f) if request.param == "plain" else rc.compile(backend=request.param)
+
+
+def new_model(width=WIDTH, depth=3):
+    return [
+        {"w": of_rank(k, (width, width)) / width**0.5, "b": of_rank(k, (width,))}
+        for k in range(depth)
+    ]
+
+
+def rows_of(rank):
+    """Unequal, so that the ranks' partitions may differ."""
+    return of_rank(rank, (2 + 40 * rank, WIDTH))
+
+
+def layer(p, x):
+    return x + np.tanh(x @ p["w"] + p["b"])
+
+
+def plain(model, x):
+    for p in model:
+        x = layer(p, x)
+    return np.sum(x * x)
+
+
+def each_checkpointed(model, x):
+    for p in model:
+        x = rc.checkpoint(layer)(p, x)
+    return np.sum(x * x)
+
+
+def two_checkpointed(model, x):
+    return plain(model[2:], rc.checkpoint(lambda x: layer(model[1], layer(model[0], x)))(x))
+
+
+def tied(model, x):
+    kept = model[0]["w"].T
+    return plain(model, x) + np.sum(np.sin(x @ kept))
+
+
+def held_whole(model, x):
+    kept = np.array(model[0]["w"]) * 2
+    return np.sum(np.sin(layer(model[2], layer(model[1], x @ kept)) @ kept))
+
+
+def hooked(model, x):
+    for p in model:
+        x = rc.on_grad(rc.checkpoint(layer)(p, x), lambda g, p=p: g * np.cos(p["b"]))
+    return np.sum(x * x)
+
+
+def in_a_counted_loop(model, x):
+    (x,) = rc.fori_loop(0, 3, lambda _, x: (layer(model[1], layer(model[0], x)) / 2,), (x,))
+    return plain(model[2:], x)
+
+
+def for_as_long_as_the_data_says(model, x):
+    while np.sum(x * x) > 5:
+        x = layer(model[1], layer(model[0], x)) / 20
+    return plain(model[2:], x) if x[0, 0] > 0 else np.sum(x)
+
+
+def batched(model, x):
+    return np.sum(rc.vmap(lambda row: plain(model, row) if row[0] > 0 else row[1])(x))
+
+
+def with_local_numbers(model, x):
+    scaled = [{name: w * x.mean() + 0.1 for name, w in p.items()} for p in model]
+    return plain(scaled, x) + sum(np.sum(p["w"] ** 2) for p in model)
+
+
+def of_no_use_on_one_rank(model, x):
+    value = plain(model, x)
+    return value if len(x) > 2 or SIZE == 1 else np.sum(x)
+
+
+def with_a_frozen_layer(model, x):
+    return plain([model[0], rc.stop_gradient(model[1]), model[2]], x)
+
+
+def second_order(model, x):
+    return np.sum(rc.grad(plain, argnums=1)(model, x) ** 2)
+
+
+def with_a_tangent(model, x):
+    return rc.jvp(lambda x: plain(model, x), (x,), (x,))[1]
+
+
+LOSSES = [plain, each_checkpointed, two_checkpointed, tied, held_whole, hooked, in_a_counted_loop]
+LOSSES += [for_as_long_as_the_data_says, batched, with_local_numbers, of_no_use_on_one_rank]
+LOSSES += [with_a_frozen_layer, second_order, with_a_tangent]
+
+
+def summed_over_ranks(loss):
+    gradient = rc.compile(rc.grad(loss), backend="numpy")
+    each = [gradient(new_model(), rows_of(rank)) for rank in range(SIZE)]
+    return tree_map(lambda *parts: sum(parts), *each)
+
+
+@pytest.mark.parametrize("loss", LOSSES)
+def test_gradients_are_the_sum_over_the_ranks(loss):
+    expected, orders = summed_over_ranks(loss), []
+    # Each rank has a budget and sizes of its own, and still all make the same collectives.
+    for turn in range(3):
+        budget, backend = (0, 0.5, 1)[(RANK + turn) % 3], "numpy" if turn else "c"
+        options = {"activation_memory_budget": budget, "dynamic": bool((RANK + turn) % 2)}
+        f = rc.compile(rc.grad(loss), backend=backend, **options)
+        found = f(model := dist.fully_shard(new_model()), rows_of(RANK))
+        assert all(isinstance(g, dist.Sharded) for p in found for g in p.values())
+        tree_map(close, dist.unshard(found), expected)
+        lines = f.explain(model, rows_of(RANK)).graphs["simplified"].splitlines()
+        orders.append(
+            [
+                x.split(" = ")[1].split("(")[0]
+                for x in lines
+                if "all_gather(" in x or "_scatter(" in x
+            ]
+        )
+    assert orders[0] == orders[1] == orders[2]
+
+
+@pytest.mark.parametrize("loss", [plain, each_checkpointed, hooked])
+def test_a_layer_is_gathered_twice_and_scattered_once(loss):
+    found = collectives(rc.trace(rc.grad(loss), dist.fully_shard(new_model()), rows_of(RANK)))
+    order = " ".join(f"{name[0]}{names[0].split('[')[1][0]}" for name, _, names in found)
+    assert order == "a0 a1 a2 a2 a1 r2 a0 r1 r0"
+    assert all(len(names) == 2 for *_, names in found)
+
+
+def test_a_pullback_holds_no_gathered_parameter_and_each_shard_once():
+    def loss(model):
+        x = np.ones((2, 50))
+        for p, outer in zip(model, sharded):
+            hook = lambda g, p=p, outer=outer: g * p["b"] + g * outer["b"]  # noqa: E731
+            x = rc.on_grad(np.tanh(x @ p["w"].astype("f4") + p["b"]), hook)
+        return x.sum()
+
+    sharded = model = new_model(50)
+    expected = rc.vjp(loss, model)[1](float(SIZE))[0]
+    _, pullback = rc.vjp(loss, sharded := dist.fully_shard(model))
+    assert pullback.saved_bytes < 50 * 50 * 4
+    shards = [x for x in pullback.saved if any(x is y for y in tree_leaves(sharded))]
+    assert len(shards) == len({id(x) for x in shards}) == 6
+    found = dist.unshard(pullback(1.0)[0])
+    tree_map(lambda x, y: np.testing.assert_allclose(x, y, rtol=1e-5, atol=1e-6), found, expected)
+
+
+def peak_bytes(loss, depth, rows, **options):
+    model = dist.fully_shard(new_model(128, depth))
+    return rc.compile(loss, **options).explain(model, np.ones((rows, 128))).peak_bytes
+
+
+@pytest.mark.parametrize("loss", [plain, rc.grad(plain), rc.grad(each_checkpointed)])
+@pytest.mark.parametrize("budget", [0, 1])
+def test_a_few_layers_are_whole_at_a_time(loss, budget):
+    assert peak_bytes(loss, 12, 2, activation_memory_budget=budget) < 5 * 128 * 128 * 8
+
+
+def test_the_budget_still_saves_activations():
+    least, most = (peak_bytes(rc.grad(plain), 12, 4096, activation_memory_budget=x) for x in (0, 1))
+    assert least < 0.7 * most
+
+
+def test_products_read_what_was_gathered_and_write_what_is_scattered():
+    def loss(weights, x):
+        return np.sum(x @ weights[0] @ weights[1].T @ weights[2])
+
+    model = dist.fully_shard([of_rank(k, (61, 61)) for k in range(3)])
+    text = rc.compile(lambda *x: x[1] @ x[0][0] @ x[0][1].T).explain(model, np.ones((64, 61)))
+    assert not text.kernels
+    text = rc.compile(rc.grad(loss)).explain(model, np.ones((64, 61))).graphs["scheduled"]
+    # Only the transposed gradient has to be turned.
+    assert text.count("because it is sent") == 1
+
+
+def adam(model, gradients, means, rate):
+    for p, g, m in zip(model, gradients, means):
+        for name in p:
+            m[name] += 0.1 * (np.clip(g[name], -1, 1) ** 2 - m[name])
+            p[name] -= rate * g[name] / (np.sqrt(m[name]) + 1e-3)
+
+
+def test_an_optimiser_sends_nothing(way):
+    whole = [new_model(), new_model()[::-1], tree_map(np.zeros_like, new_model())]
+    sharded = dist.fully_shard(whole[:2])
+    sharded.append([{name: np.zeros_like(w) for name, w in p.items()} for p in sharded[0]])
+    assert not collectives(rc.trace(adam, *sharded, 0.1))
+    adam(*whole, 0.1)
+    way(adam)(*sharded, 0.1)
+    tree_map(close, dist.unshard(sharded), whole)
+
+
+def test_training_in_a_compiled_loop_that_replaces_its_parameters():
+    def train(model, x, steps, scale):
+        for _ in range(steps):
+            gradients = rc.grad(plain)(model, x)
+            model = [{k: p[k] - scale * g[k] for k in p} for p, g in zip(model, gradients)]
+        return model, plain(model, x)
+
+    x, compiled = rows_of(0), rc.compile(train, dynamic=True, backend="numpy")
+    expected = compiled(new_model(depth=2), x, 3, 1e-2)
+    found = compiled(dist.fully_shard(new_model(depth=2)), x, 3, 1e-2 / SIZE)
+    assert isinstance(found[0][0]["w"], dist.Sharded)
+    tree_map(close, dist.unshard(found), expected)
+
+
+def test_aliases_see_later_writes(way):
+    def f(w, x):
+        views = w, w.T, w[1:, ::2].T, w.reshape(-1)[3:], np.split(w, [2], axis=1)[1], w[...]
+        copies = w.T.reshape(-1), w[0, 1], w[np.array([2, 0])], w.copy(), w * 2
+        before = x @ views[1]
+        w -= 1
+        views[2][0] *= 3
+        return before, [np.array(each) for each in (*views, *copies)], views[1]
+
+    whole, x = of_rank(0, (3, 5)), np.ones(5)
+    held = (w := dist.fully_shard(whole)).T
+    found, expected = way(f)(w, x), f(whole, x)
+    tree_map(close, dist.unshard(found), expected)
+    close(np.asarray(held), whole.T)
+    w += 1
+    close(np.asarray(found[2]), whole.T + 1)
+
+
+USES = [
+    lambda w: (w.shape, w.ndim, w.size, len(w), np.shape(w), w.T.shape, w.dtype.itemsize),
+    lambda w: (w.sum(), np.mean(w, axis=0), w.max(axis=1), np.linalg.norm(w), np.vdot(w, w)),
+    lambda w: (w + np.arange(5), np.arange(3.0) @ w, w @ w.T, w[0] * w, w + [1, 2, 3, 4, 5]),
+    lambda w: (np.concatenate([w, w]), np.einsum("ij->j", w), np.where(w > 0)[0], w[w > 0]),
+    lambda w: (np.where(w > 0, w, 0), -abs(w), np.round(w, 1), np.full_like(w, 2), divmod(w, 2)),
+    lambda w: (w * (RANK + 2), np.sum(w * np.float64(RANK) + 1), [row * 2 for row in w]),
+    lambda w: (w.astype("f4"), np.ones_like(w, dtype=int), np.add.reduce(w), w.clip(0, 1)),
+]
+
+
+@pytest.mark.parametrize("way", ["plain", "numpy"], indirect=True)
+@pytest.mark.parametrize("use", USES)
+def test_it_reads_as_the_whole_array(way, use):
+    whole = of_rank(0, (3, 5))
+    found = way(lambda w: dist.unshard(use(w)))(dist.fully_shard(whole))
+    tree_map(close, found, use(whole))
+
+
+def writes(w):
+    w[...] = w * 2
+    w[1] = 5
+    w[:, 2] += np.arange(3)
+    w += np.arange(5)
+    w[w > 6] = -1
+    np.multiply(w, 2, out=w, where=w < 0)
+    np.add.at(w, ([0, 0], [1, 1]), 1)
+    np.dot(np.eye(3) * 2, w.copy(), out=w)
+    np.copyto(w.T[0], 9)
+
+
+def test_it_is_written_as_the_whole_array(way):
+    w = dist.fully_shard(whole := of_rank(0, (3, 5)))
+    way(writes)(w)
+    writes(whole)
+    close(dist.unshard(w), whole)
+
+
+def test_a_computed_array_that_a_loop_reads_and_writes():
+    def f(w, x, turns):
+        scaled, total = w * x[0], 0.0
+        w = w * 2
+        for _ in range(turns):
+            total += np.sum(w)
+            w += 1
+        return total + np.sum(scaled)
+
+    def g(w, x, turns):
+        scaled = w * x[0]
+        for _ in range(turns):
+            x = np.tanh(scaled @ x)
+        return x
+
+    whole, x = of_rank(0, (3, 3)), of_rank(RANK, (3,))
+    for each in (f, g):
+        compiled = rc.compile(each, dynamic=True, backend="numpy")
+        close(compiled(dist.fully_shard(whole), x, 1000), each(whole, x, 1000))
+
+
+def test_a_write_that_would_be_lost_is_refused(way):
+    def f(w):
+        np.asarray(w)[0] = 1
+
+    with pytest.raises(ValueError, match="read-only"):
+        way(f)(dist.fully_shard(np.ones(4)))
+
+
+@pytest.mark.parametrize("shape", [(), (1,), (2,), (0, 3), (5, 3), (2, 3, 2)])
+def test_sizes_need_not_divide(shape):
+    whole = np.asfortranarray(of_rank(0, shape)).reshape(shape)
+    w = dist.fully_shard(whole)
+    close(w.shard, np.array_split(whole.ravel(), SIZE)[RANK])
+    assert w.shard.base is None
+    close(dist.unshard(rc.grad(lambda w: np.sum(np.sin(w)))(w)), SIZE * np.cos(whole))
+
+
+@dataclasses.dataclass
+class Block:
+    w: np.ndarray
+    b: np.ndarray
+    name: str = "block"
+
+
+def test_what_a_layer_is():
+    def gathers(tree, arrays):
+        graph = rc.trace(lambda t: sum(np.sum(x) for x in arrays(t)), dist.fully_shard(tree))
+        return [len(names) for *_, names in collectives(graph)]
+
+    def ones():
+        return np.ones(3)
+
+    assert gathers([ones(), ones()], list) == [1, 1]
+    assert gathers([(ones(), ones()), (ones(),)], lambda t: [*t[0], *t[1]]) == [2, 1]
+    assert gathers(Block(ones(), ones()), lambda t: [t.w, t.b, t.w]) == [2]
+    assert gathers({"a.w": ones(), "a.b": ones(), "b.w": ones()}, lambda t: t.values()) == [2, 1]
+
+
+def test_tied_parameters_stay_one_and_views_of_them_are_refused():
+    w = np.ones((4, 4))
+    tree = dist.fully_shard({"in": w, "out": w, "rate": 0.5, "none": None})
+    assert tree["in"] is tree["out"] and (tree["rate"], tree["none"]) == (0.5, None)
+    assert dist.fully_shard(tree)["in"] is tree["in"]
+    dist.fully_shard([w[:, 0], w[:, 1]])
+    with pytest.raises(rc.RefcompError, match=r"(?s)test_sharding.py.*\['out'\].* share memory"):
+        dist.fully_shard({"in": w, "out": w.T})
+
+
+def test_it_is_copied_and_pickled_on_its_own_rank():
+    w = dist.fully_shard(whole := of_rank(0, (6, 2)))
+    for twin in (copy.deepcopy(w), pickle.loads(pickle.dumps(w))):
+        close(dist.unshard(twin), whole)
+    kind, (rank, *rest) = w.__reduce__()
+    with pytest.raises(rc.RefcompError, match=f"of rank {RANK + 1} of {SIZE}"):
+        kind(rank + 1, *rest)
+
+
+@pytest.mark.parametrize(
+    ("call", "text"),
+    [
+        (lambda w: dist.all_reduce({"w": w}), "is given a sharded array"),
+        (lambda w: rc.vmap(lambda row: row @ np.ones(12))(w), "gather it with np.asarray"),
+        (lambda w: rc.vmap(lambda row: row * 2)(w), "gather it with np.asarray"),
+        (lambda w: rc.scan(lambda c, row: (c + row, c), 0.0, w), "gather it with np.asarray"),
+        (lambda w: rc.compile(lambda: dist.fully_shard(np.ones(3)))(), "Call it beforehand"),
+        (lambda w: dist.fully_shard(np.array(["a"])), "has dtype <U1"),
+    ],
+)
+def test_what_would_take_the_shard_for_the_whole_is_refused(call, text):
+    with pytest.raises(rc.RefcompError, match=text):
+        call(dist.fully_shard(np.ones((12, 12))))
