@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -12,7 +13,7 @@ from refcomp.ir import ops
 from refcomp.ir.graph import Value
 from refcomp.ir.layout import Layout
 from refcomp.ir.terms import Term, retyped
-from refcomp.ir.types import Kind, Type
+from refcomp.ir.types import Type
 from refcomp.numpy_api.recorder import Region
 from refcomp.numpy_api.traced import Storage, Traced, new, specialised
 from refcomp.shapes.affine import Shape
@@ -36,11 +37,15 @@ class _Gathered(Storage):
         return False
 
 
-@dataclass(frozen=True)
 class Parameter:
-    name: str
-    layer: str
-    shape: tuple[int, ...]
+    """What is sharded. Its gradient and its optimiser's state have the same one, so one guard on
+    its identity does for each. It is no dataclass, since that would be a tree."""
+
+    def __init__(self, name: str, layer: str, shape: tuple[int, ...]) -> None:
+        self.name, self.layer, self.shape = name, layer, shape
+
+    def unshard(self) -> ops.Unshard:
+        return ops.Unshard(self.name, self.layer, math.prod(self.shape))
 
 
 @dataclass(eq=False)
@@ -116,10 +121,8 @@ def gathered(tracer: Tracer, shard: Traced, parameter: Parameter) -> Traced:
 
 
 def _unsharded(tracer: Tracer, shard: Traced, parameter: Parameter) -> Term:
-    assert shard.kind is Kind.ARRAY
-    size = Layout.dense(parameter.shape).size
-    op = ops.Unshard(parameter.name, parameter.layer, specialised(tracer.recorder, size))
+    op = parameter.unshard()
     own = retyped(shard.term, [specialised(tracer.recorder, shard.count)])
-    (flat,) = record(tracer, op, [own], [(size,)])
+    (flat,) = record(tracer, op, [own], [(op.size,)])
     flat.value.name = shard.storage.root.name
     return flat.reshape(parameter.shape)

@@ -17,8 +17,10 @@ from refcomp.distributed import shares
 from refcomp.errors import RefcompError
 from refcomp.world import world
 
-_LIKE = (np.zeros_like, np.ones_like, np.empty_like, np.full_like)
-_ELEMENTWISE = (np.clip, np.where, np.nan_to_num, np.round, np.copy)
+_LIKE = (np.zeros_like, np.ones_like, np.empty_like)
+# With so many arguments by position.
+_ELEMENTWISE = {np.clip: (1, 3), np.where: (3,), np.round: (1, 2), np.full_like: (1, 2, 3)}
+_ELEMENTWISE |= {np.nan_to_num: (1,), np.copy: (1,)}
 _VIEWS = (np.transpose, np.reshape, np.ravel, np.swapaxes, np.moveaxis, np.squeeze, np.expand_dims)
 _VIEWS += (np.matrix_transpose, np.flip, np.split, np.array_split, np.hsplit, np.vsplit)  # type: ignore[assignment]
 _VIEW_METHODS = ("transpose", "reshape", "ravel", "swapaxes", "squeeze")
@@ -31,6 +33,7 @@ Step = tuple[Any, tuple[Any, ...], dict[str, Any]]  # a function or a method's n
 class Spread(NDArrayOperatorsMixin):
     """What a sharded array and a view of one have in common."""
 
+    __slots__ = ()
     _is_sharded = True
     shape: tuple[int, ...]
 
@@ -99,22 +102,21 @@ class Spread(NDArrayOperatorsMixin):
     def __setitem__(self, key: Any, value: Any) -> None:
         """Every rank must write the same. Each keeps its share of that."""
         base, steps = self._place()
-        if key is Ellipsis and _are_alike([self, value]):
-            base.shard[...] = _own(value)
-            return
+        if key is Ellipsis and not steps:
+            if shares.elementwise(_assign, [value], {}, base) is not NotImplemented:
+                return
         changed = whole(base).copy()
         _applied(changed, steps)[whole(key)] = whole(value)
         base.shard[...] = shares.own_part(changed)
 
     def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **kwargs: Any) -> Any:
         outs = kwargs.pop("out", ())
-        is_plain = method == "__call__" and not ufunc.signature and ufunc.nout == 1
-        if is_plain and "where" not in kwargs and _are_alike([*outs, *inputs]):
-            if not outs:
-                return _elementwise(ufunc, inputs, kwargs)
-            if isinstance(outs[0], Sharded):
-                ufunc(*[_own(x) for x in inputs], out=outs[0].shard, **kwargs)
-                return outs[0]
+        if method == "__call__" and not ufunc.signature and ufunc.nout == 1:
+            if "where" not in kwargs and (not outs or isinstance(outs[0], Sharded)):
+                if (
+                    found := shares.elementwise(ufunc, inputs, kwargs, *outs)
+                ) is not NotImplemented:
+                    return found
         if method == "at" and isinstance(inputs[0], Spread):
             ufunc.at(changed := whole(inputs[0]).copy(), *whole(inputs[1:]))
             inputs[0][...] = changed
@@ -131,12 +133,15 @@ class Spread(NDArrayOperatorsMixin):
         if is_first and function is np.copyto and len(args) == 2 and not kwargs:
             self[...] = args[1]
             return None
-        is_local = _are_alike([*args, *kwargs.values()]) and "out" not in kwargs
-        if is_local and is_first and function in _LIKE and "shape" not in kwargs:
-            return _beside(self, function(*[_own(x) for x in args], **kwargs))
-        if is_local and function in _ELEMENTWISE and (function is not np.where or len(args) == 3):
-            if not any(isinstance(x, Spread) for x in kwargs.values()) and "copy" not in kwargs:
-                return _elementwise(function, args, kwargs)
+        if (
+            function in _LIKE
+            and isinstance(self, Sharded)
+            and len(args) == 1
+            and "shape" not in kwargs
+        ):
+            return Sharded(function(self.shard, **kwargs), self.parameter)
+        if len(args) in _ELEMENTWISE.get(function, ()) and not {"out", "copy", "shape"} & {*kwargs}:
+            return _elementwise(function, args, kwargs)
         if not isinstance(out := kwargs.get("out"), Spread):
             return function(*whole(args), **whole(kwargs))
         return _on_wholes(function, args, kwargs, (out,), out)
@@ -157,11 +162,14 @@ class Spread(NDArrayOperatorsMixin):
         return _applied(whole(base), steps)
 
 
-class Sharded(Spread):
+class Sharded(shares.Share, Spread):
     """`shard` is this rank's stretch of the flattened array. `fully_shard` makes these."""
 
-    def __init__(self, shard: Any, shape: tuple[int, ...], name: str, layer: str) -> None:
-        self.shard, self.shape, self.name, self.layer = shard, shape, name, layer
+    __slots__ = ()
+
+    @property
+    def shape(self) -> tuple[int, ...]:  # type: ignore[override]
+        return shares.shape_of(self)
 
     def _place(self) -> tuple[Sharded, tuple[Step, ...]]:
         return self, ()
@@ -178,8 +186,7 @@ class Sharded(Spread):
         self.shard.fill(value)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        fields = self.shard, self.shape, self.name, self.layer
-        return _unpickled, (world().rank, world().size, *fields)
+        return _unpickled, (world().rank, world().size, self.shard, self.parameter)
 
     def __repr__(self) -> str:
         return f"Sharded(shape={self.shape}, dtype={self.dtype}, shard={self.shard!r})"
@@ -210,7 +217,7 @@ def whole(x: Any) -> Any:
     """`x` with each sharded array in its lists, tuples and dicts gathered."""
     if isinstance(x, Spread):
         base, steps = x._place()
-        return _applied(shares.gathered(base.shard, base.name, base.layer, base.shape), steps)
+        return _applied(shares.gathered(base), steps)
     if type(x) is dict:
         return {key: whole(item) for key, item in x.items()}
     return type(x)([whole(item) for item in x]) if type(x) in (list, tuple) else x
@@ -229,31 +236,13 @@ def _cast(x: Any, to: Any) -> Any:
     return x.astype(to)
 
 
-def _own(x: Any) -> Any:
-    return x.shard if isinstance(x, Sharded) else x
-
-
-def _beside(like: Any, shard: Any) -> Sharded:
-    return Sharded(shard, like.shape, like.name, like.layer)
-
-
-def _are_alike(items: Any) -> bool:
-    """Whether these are sharded arrays of one shape, and at most numbers or settings besides."""
-    shapes = [x.shape for x in items if isinstance(x, Sharded)]
-    for x in items:
-        if isinstance(x, (View, list, tuple)) or (isinstance(x, np.ndarray) and x.ndim):
-            return False
-    return bool(shapes) and shapes.count(shapes[0]) == len(shapes)
+def _assign(value: Any, out: Any) -> None:
+    out[...] = value
 
 
 def _elementwise(function: Any, operands: Any, settings: dict[str, Any]) -> Any:
-    described = [
-        (x.shard, (x.name, x.layer, x.shape)) if isinstance(x, Sharded) else (x, None)
-        for x in operands
-    ]
-    if (shard := shares.elementwise(function, described, settings)) is None:
-        return function(*whole(operands), **settings)
-    return _beside([x for x in operands if isinstance(x, Sharded)][0], shard)
+    found = shares.elementwise(function, operands, settings)
+    return function(*whole(operands), **whole(settings)) if found is NotImplemented else found
 
 
 def _on_wholes(function: Any, args: Any, kwargs: Any, outs: tuple[Any, ...], out: Any) -> Any:

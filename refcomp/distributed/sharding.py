@@ -9,6 +9,7 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 from refcomp import trees
+from refcomp.capture.collectives import Parameter
 from refcomp.capture.intrinsics import INTRINSICS
 from refcomp.distributed import shares
 from refcomp.distributed.modes import Now, Tracing, callers_line, is_on_device
@@ -32,7 +33,7 @@ def fully_shard(tree: Any) -> Any:
     def shared_out(x: Any, name: str, layer: str) -> Any:
         if isinstance(x, np.ndarray) or is_on_device(x):
             if id(x) not in made:
-                made[id(x)] = x, Sharded(_shard_of(x, name), tuple(x.shape), name, layer)
+                made[id(x)] = x, Sharded(_shard_of(x, name), Parameter(name, layer, tuple(x.shape)))
             return made[id(x)][1]
         if isinstance(x, Spread) or (found := trees.opened(x)) is None:
             return x
@@ -45,6 +46,7 @@ def fully_shard(tree: Any) -> Any:
     # The number keeps apart the trees of several calls, in the ranks' agreement too.
     result = shared_out(tree, name := f"shards{next(_calls)}", name)
     _refuse_overlap([pair for pair in made.values() if isinstance(pair[0], np.ndarray)])
+    made.clear()  # `shared_out` refers to itself, so the whole arrays would wait for the collector
     return result
 
 
@@ -70,7 +72,8 @@ def _refuse_overlap(pairs: list[tuple[Any, Sharded]]) -> None:
         for other, earlier in open_spans:
             if np.shares_memory(array, other):
                 raise RefcompError(
-                    f"{earlier.name} and {sharded.name} share memory, and are not the same array.",
+                    f"{earlier.parameter.name} and {sharded.parameter.name} share memory, and are "
+                    "not the same array.",
                     "Shard one of them, and take the other as a view of the sharded array.",
                     callers_line(),
                 )
