@@ -16,7 +16,7 @@ from refcomp import distributed as dist
 RATE = 3e-3
 SIZES = {
     "default": {"batch": 16, "context": 64, "width": 128, "layers": 2},
-    "wide": {"batch": 16, "context": 64, "width": 512, "layers": 4},
+    "long": {"batch": 32, "context": 128, "width": 128, "layers": 2},
     "deep": {"batch": 4, "context": 32, "width": 512, "layers": 24},
 }
 RANK, RANKS = dist.rank(), dist.world_size()
@@ -115,7 +115,7 @@ def speed(size, folder):
     }
     losses = {name: [float(run()) for _ in range(4)] for name, run in runs.items()}
     seconds = {name: [] for name in runs}
-    for _, (name, run) in itertools.product(range(30 if size == "default" else 6), runs.items()):
+    for _, (name, run) in itertools.product(range(30 if size == "default" else 10), runs.items()):
         dist.all_reduce(0)
         run()
         begun = time.perf_counter()
@@ -131,7 +131,7 @@ def resident(field="VmRSS"):
     return next(1024 * int(line.split()[1]) for line in lines if line.startswith(field))
 
 
-def memory(size, folder):
+def memory(size):
     """Resident bytes beyond those at the start, on the rank that has most."""
     before = resident()
     model, batch = start(size, dist.fully_shard if RANKS > 1 else dict)

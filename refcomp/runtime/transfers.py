@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from refcomp.ir.graph import map_sizes
+from refcomp.ir.types import Array
 from refcomp.runtime.callouts import FIRST_ADDRESS, AddressSpace, Copy, Serve
 from refcomp.schedule.program import Start, Transfer
 from refcomp.shapes.affine import evaluate
@@ -19,6 +20,9 @@ from refcomp.world.exchange import Exchange
 
 # A device's own engine. Given the addresses of the sources and the targets, it starts or declines.
 Engine = Callable[[Exchange, Sequence[int], Sequence[int]], Finish | None]
+
+_EVERYWHERE = AddressSpace.from_address(FIRST_ADDRESS)
+_KEPT_PLANS = 8  # of one step. Most calls find their memory where the last one had it.
 
 
 def transfer_server(
@@ -38,50 +42,52 @@ def transfer_server(
 
 class _Plan(NamedTuple):
     exchange: Exchange
-    offsets: list[int]  # of each place, in bytes
-    counts: list[int]
+    sources: list[Array]  # on a device, only their addresses and sizes mean anything
+    targets: list[Array]
 
 
 class _Starter:
     def __init__(self, step: Start, copy_out: Copy, copy_in: Copy, engine: Engine | None) -> None:
         self._step, self._copy_out, self._copy_in, self._engine = step, copy_out, copy_in, engine
-        self._dtypes = [place.buffer.dtype for place in step.places]
-        self._sizes = slice(len(step.places), len(step.places) + len(step.variables))
+        self._count = len(step.places) + len(step.variables)
         self._may_be_freed = any(place.buffer.grows for place in step.places)
-        self._plan = functools.lru_cache(64)(self._plan_for)
+        self._plan = functools.lru_cache(_KEPT_PLANS)(self._plan_for)
 
-    def _plan_for(self, *sizes: int) -> _Plan:
-        step = self._step
-        number = functools.partial(evaluate, values=dict(zip(step.variables, sizes)))
-        return _Plan(
-            map_sizes(step.op, number).exchange(self._dtypes, step.location),
-            [number(x.layout.offset) * x.buffer.dtype.itemsize for x in step.places],
-            [math.prod(map(number, x.layout.shape)) for x in step.places],
-        )
+    def _plan_for(self, *numbers: int) -> _Plan:
+        step, half = self._step, len(self._step.arguments)
+        sizes = dict(zip(step.variables, numbers[len(step.places) :]))
+        number, arrays = functools.partial(evaluate, values=sizes), list[Array]()
+        for place, address in zip(step.places, numbers):
+            dtype, count = place.buffer.dtype, math.prod(map(number, place.layout.shape))
+            first = address + number(place.layout.offset) * dtype.itemsize - FIRST_ADDRESS
+            arrays.append(np.ndarray(count, dtype, _EVERYWHERE, first if count else 0))
+        exchange = map_sizes(step.op, number).exchange([x.dtype for x in arrays], step.location)
+        return _Plan(exchange, arrays[:half], arrays[half:])
 
     def __call__(
         self, numbers: Sequence[int], pending: list[Any], space: AddressSpace | None = None
     ) -> None:
-        exchange, offsets, counts = self._plan(*numbers[self._sizes])
-        addresses, half = [a + b for a, b in zip(numbers, offsets)], len(exchange.parts)
-        finish = self._engine and self._engine(exchange, addresses[:half], addresses[half:])
-        if not finish and space is not None and not self._may_be_freed:
-            arrays = [
-                np.ndarray(count, dtype, space, address - FIRST_ADDRESS if count else 0)
-                for count, dtype, address in zip(counts, self._dtypes, addresses)
-            ]
-            finish = world().start(exchange, arrays[:half], arrays[half:], self._step.is_overlapped)
-        pending.append((exchange.pattern, finish or self._on_copies(exchange, addresses, counts)))
+        exchange, *sides = plan = self._plan(*numbers[: self._count])
+        finish = None
+        if self._engine:
+            finish = self._engine(exchange, *(list(map(_address, side)) for side in sides))
+        elif space is not None and not self._may_be_freed:
+            finish = world().start(*plan, keeper=space)
+        pending.append((exchange.pattern, finish or self._on_copies(*plan)))
 
-    def _on_copies(self, exchange: Exchange, addresses: list[int], counts: list[int]) -> Finish:
-        arrays, half = list(map(np.empty, counts, self._dtypes)), len(exchange.parts)
-        for array, address in zip(arrays[:half], addresses):
-            self._copy_out(array.ctypes.data, address, array.nbytes)
-        wait = world().start(exchange, arrays[:half], arrays[half:], self._step.is_overlapped)
+    def _on_copies(self, exchange: Exchange, *sides: list[Array]) -> Finish:
+        sources, targets = ([np.empty(x.size, x.dtype) for x in side] for side in sides)
+        for copy, source in zip(sources, sides[0]):
+            self._copy_out(_address(copy), _address(source), copy.nbytes)
+        wait = world().start(exchange, sources, targets)
 
         def finish() -> None:
             wait()
-            for array, address in zip(arrays[half:], addresses[half:]):
-                self._copy_in(address, array.ctypes.data, array.nbytes)
+            for copy, target in zip(targets, sides[1]):
+                self._copy_in(_address(target), _address(copy), copy.nbytes)
 
         return finish
+
+
+def _address(x: Array) -> int:
+    return x.ctypes.data

@@ -8,7 +8,6 @@ across a step that can raise, call Python or branch.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 from refcomp.schedule.merging import Work, conflict, is_barrier
 from refcomp.schedule.program import Invocation, Start, Transfer, Wait, map_blocks
@@ -30,11 +29,7 @@ def with_waits(block: Sequence[Work]) -> list[Work]:
             position -= 1
         done.insert(position, item)
         pending.append(Wait(item.op, item.arguments, item.results, item.location))
-    done += pending
-    return [
-        replace(x, is_overlapped=type(y) is not Wait or y.op is not x.op) if type(x) is Start else x
-        for x, y in zip(done, [*done[1:], None])
-    ]
+    return done + pending
 
 
 def _can_swap(transfer: Transfer, other: Work) -> bool:

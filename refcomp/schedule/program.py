@@ -127,7 +127,7 @@ class Transfer(Callout):
 
 @dataclass(frozen=True)
 class Start(Transfer):
-    is_overlapped: bool = False  # whether any step comes before its wait
+    pass
 
 
 @dataclass(frozen=True)

@@ -23,9 +23,9 @@ class World:
     rank, size, local_rank = 0, 1, 0
 
     def start(
-        self, exchange: Exchange, sources: Arrays, targets: Arrays, is_overlapped: bool = False
+        self, exchange: Exchange, sources: Arrays, targets: Arrays, keeper: object = None
     ) -> Finish:
-        """The arrays are flat and real. `is_overlapped` says that other work precedes the wait."""
+        """The arrays are flat and real. `keeper` owns their memory, if they do not."""
         for source, target in zip(sources, targets):
             target[...] = source
         return lambda: None

@@ -2,7 +2,7 @@
 
 MPI hangs, or mixes up bytes, if the ranks disagree. So each collective first gathers a digest of
 itself from every rank, and sends its arrays once those are equal. Neither part blocks. MPI moves
-data only during its calls, so a thread keeps calling it while the program computes.
+data only during its calls, so between hosts a thread keeps calling it while the program computes.
 """
 
 from __future__ import annotations
@@ -14,6 +14,7 @@ import sys
 import threading
 import time
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -28,7 +29,9 @@ _POLL_SECONDS = 0.001  # of the thread, each of whose turns interrupts the progr
 # A rank that has waited this long for the others to arrive sleeps between looks.
 _SPIN_SECONDS, _NAP_SECONDS = 0.005, 0.0002
 
-_shares = functools.lru_cache(4096)(Part.shares)
+_MOST_PLANS = 4096
+
+Send = Callable[[Any, Any, Any], Any]  # from a transfer, a source and a target to a request
 
 
 def join() -> World:
@@ -62,6 +65,7 @@ class _Transfer:
     exchange: Exchange
     sources: Arrays
     targets: Arrays
+    keeper: object
     digests: bytearray
     requests: list[Any] = field(default_factory=list)
     widened: list[tuple[Any, Any]] = field(default_factory=list)  # each target, and its stand-in
@@ -76,18 +80,25 @@ class Ranks(World):
         self._digests, self._data = mpi.COMM_WORLD.Dup(), mpi.COMM_WORLD.Dup()
         self.rank, self.size = self._data.rank, self._data.size
         host = self._data.Split_type(mpi.COMM_TYPE_SHARED)
-        self.local_rank = host.rank
+        self.local_rank, spans_hosts = host.rank, host.size < self.size
         host.Free()
-        self._type_of = functools.cache(mpi.Datatype.fromcode)
+        self._plans: dict[bytes, list[Send]] = {}
         self._lock, self._has_work = threading.Lock(), threading.Event()
+        self._has_thread = False
         self._transfers: deque[_Transfer] = deque()
         self._failure: RefcompError | None = None  # after which the ranks are out of step
-        if mpi.Query_thread() == mpi.THREAD_MULTIPLE:
-            threading.Thread(target=self._keep_going, name="refcomp-mpi", daemon=True).start()
+        if spans_hosts and mpi.Query_thread() == mpi.THREAD_MULTIPLE:
+            self.move_data_meanwhile()
         atexit.register(self._leave)
 
+    def move_data_meanwhile(self) -> None:
+        """On one host a transfer is a copy, which takes a core either way. There this thread made
+        a step of training 7% slower."""
+        threading.Thread(target=self._keep_going, name="refcomp-mpi", daemon=True).start()
+        self._has_thread = True
+
     def start(
-        self, exchange: Exchange, sources: Arrays, targets: Arrays, is_overlapped: bool = False
+        self, exchange: Exchange, sources: Arrays, targets: Arrays, keeper: object = None
     ) -> Finish:
         if os.getpid() != self._process or self._mpi.Is_finalized():
             raise RefcompError(
@@ -95,13 +106,15 @@ class Ranks(World):
                 "Make collectives, and use sharded arrays, in the process that mpiexec started.",
                 exchange.location,
             )
-        transfer = _Transfer(exchange, sources, targets, bytearray(DIGEST_BYTES * self.size))
+        transfer = _Transfer(
+            exchange, sources, targets, keeper, bytearray(DIGEST_BYTES * self.size)
+        )
         with self._lock:
             self._require_health()
             transfer.requests.append(self._digests.Iallgather(exchange.digest, transfer.digests))
             self._transfers.append(transfer)
             self._advance()
-        if is_overlapped and not transfer.is_done:
+        if self._has_thread and not transfer.is_done:
             self._has_work.set()
         return functools.partial(self._wait, transfer)
 
@@ -149,7 +162,6 @@ class Ranks(World):
                     for target, wide in transfer.widened:
                         target[...] = wide
                     self._transfers.remove(transfer)
-                    transfer.sources, transfer.targets, transfer.widened = (), (), []
                     transfer.is_done = True
             except RefcompError as error:
                 self._failure = error
@@ -166,28 +178,51 @@ class Ranks(World):
         if transfer.digests != exchange.digest * self.size:
             line = f", at {exchange.location}" if exchange.location else ""
             raise disagreement(self._data.allgather((exchange.terms, line)), exchange.location)
-        triples = zip(exchange.parts, transfer.sources, transfer.targets)
-        transfer.requests = [self._request(transfer, *each) for each in triples]
+        if (plan := self._plans.get(exchange.digest)) is None:
+            plan = [self._sender(exchange, part) for part in exchange.parts]
+            self._plans = {} if len(self._plans) > _MOST_PLANS else self._plans
+            self._plans[exchange.digest] = plan
+        triples = zip(plan, transfer.sources, transfer.targets)
+        transfer.requests = [send(transfer, source, target) for send, source, target in triples]
         transfer.is_sent = True
 
-    def _request(self, transfer: _Transfer, part: Part, source: Any, target: Any) -> Any:
-        pattern, ranks = transfer.exchange.pattern, self._data
-        if pattern in (Pattern.ALL_GATHER, Pattern.BROADCAST):
-            code = f"u{source.itemsize}"
-            source, target, bits = source.view(code), target.view(code), self._type_of(code)
-            if pattern is Pattern.ALL_GATHER:
-                return ranks.Iallgatherv([source, bits], [target, *_shares(part, self.size), bits])
-            if self.rank == transfer.exchange.root:
+    def _sender(self, exchange: Exchange, part: Part) -> Send:
+        if part.dtype.itemsize != 2 or part.dtype.kind in "iu":
+            return self._plain_sender(exchange, part, part.dtype.char)
+        if exchange.pattern in (Pattern.ALL_GATHER, Pattern.BROADCAST):
+            bits = self._plain_sender(exchange, part, "H")
+            return lambda transfer, *arrays: bits(transfer, *(x.view("H") for x in arrays))
+        floats = self._plain_sender(exchange, part, "f")
+
+        def widened(transfer: _Transfer, source: Any, target: Any) -> Any:
+            """MPI has no floats of 16 bits."""
+            transfer.widened.append((target, wide := np.empty(target.size, "f")))
+            transfer.sources = [*transfer.sources, source := source.astype("f")]
+            return floats(transfer, source, wide)
+
+        return widened
+
+    def _plain_sender(self, exchange: Exchange, part: Part, code: str) -> Send:
+        """The forms for equal shares take half the time of the others."""
+        ranks, kind = self._data, self._mpi.Datatype.fromcode(code)
+
+        def broadcast(_: _Transfer, source: Any, target: Any) -> Any:
+            if self.rank == exchange.root:
                 target[...] = source
-            return ranks.Ibcast([target, bits], transfer.exchange.root)
-        if source.itemsize == 2 and source.dtype.kind not in "iu":  # which MPI cannot add
-            transfer.widened.append((target, wide := np.empty(target.size, np.float32)))
-            source, target = source.astype(np.float32), wide
-            transfer.sources = [*transfer.sources, source]
-        kind = self._type_of(source.dtype.char)
-        if pattern is Pattern.ALL_REDUCE:
-            return ranks.Iallreduce([source, kind], [target, kind])
-        return ranks.Ireduce_scatter([source, kind], [target, kind], _shares(part, self.size)[0])
+            return ranks.Ibcast([target, kind], exchange.root)
+
+        if exchange.pattern is Pattern.BROADCAST:
+            return broadcast
+        if exchange.pattern is Pattern.ALL_REDUCE:
+            return lambda _, x, y: ranks.Iallreduce([x, kind], [y, kind])
+        counts, starts = part.shares(self.size)
+        if exchange.pattern is Pattern.ALL_GATHER:
+            if counts[0] == counts[-1]:
+                return lambda _, x, y: ranks.Iallgather([x, kind], [y, kind])
+            return lambda _, x, y: ranks.Iallgatherv([x, kind], [y, counts, starts, kind])
+        if counts[0] == counts[-1]:
+            return lambda _, x, y: ranks.Ireduce_scatter_block([x, kind], [y, kind])
+        return lambda _, x, y: ranks.Ireduce_scatter([x, kind], [y, kind], counts)
 
     def _leave(self) -> None:
         if os.getpid() == self._process and not self._mpi.Is_finalized():

@@ -280,9 +280,10 @@ def test_data_moves_while_a_rank_is_away_from_mpi():
     from refcomp.world import world
     from refcomp.world.exchange import Exchange, Part, Pattern
 
+    world().move_data_meanwhile()
     source, target = np.ones(1 << 16), np.zeros(1 << 16)
     exchange = Exchange(Pattern.ALL_REDUCE, "a test", (Part("", source.dtype, source.shape),))
-    wait, deadline = world().start(exchange, [source], [target], True), time.time() + 60
+    wait, deadline = world().start(exchange, [source], [target]), time.time() + 60
     while not (target == SIZE).all() and time.time() < deadline:
         time.sleep(0.01)
     assert (target == SIZE).all()

@@ -16,7 +16,7 @@ from emitters.c import cores
 
 HERE = Path(__file__).parent
 ROOT = HERE.parent.parent
-MPIEXEC = shutil.which("mpiexec", path=f"{Path(sys.executable).parent}{os.pathsep}{os.defpath}")
+MPIEXEC = shutil.which("mpiexec", path=Path(sys.executable).parent) or shutil.which("mpiexec")
 START = "import os, signal, sys, time\nimport numpy as np\nimport refcomp as rc\n"
 JOINED = START + "dist = rc.distributed\nrank = dist.rank()\n"
 
@@ -54,11 +54,18 @@ def output_of(done):
     return done.stdout
 
 
+def passing_ranks(ranks, *files):
+    command = "-m", "pytest", "-q", "-x", "-p", "no:cacheprovider", *(HERE / x for x in files)
+    return len(re.findall(r"\d+ passed", output_of(launch(ranks, *command, seconds=900))))
+
+
 def test_the_other_tests_hold_on_three_ranks():
-    files = HERE / "test_collectives.py", HERE / "test_sharding.py"
-    options = "-q", "-x", "-p", "no:cacheprovider", "-m", "not gpu"
-    printed = output_of(launch(3, "-m", "pytest", *options, *files, seconds=900))
-    assert len(re.findall(r"\d+ passed", printed)) == 3
+    assert passing_ranks(3, "test_collectives.py", "test_sharding.py") == 3
+
+
+@pytest.mark.gpu
+def test_the_tests_for_a_gpu_hold_on_two_ranks():
+    assert passing_ranks(2, "test_nccl.py") == 2
 
 
 TRAINING = f"""{START}
