@@ -1,4 +1,4 @@
-"""Sharded training under mpiexec: its speed beside one process and PyTorch's FSDP, and its memory."""
+"""Sharded training under mpiexec, beside one process and PyTorch's FSDP."""
 
 import json
 import os
@@ -37,7 +37,6 @@ def test_memory_on_four_ranks(capsys):
     alone, shared = (job(ranks, "memory", "deep") for ranks in (1, 4))
     with capsys.disabled():
         for name, nbytes in shared.items():
-            print(
-                f"\n{name}: {nbytes / 1e6:.0f} of {alone[name] / 1e6:.0f} MB, {nbytes / alone[name]:.1%}"
-            )
+            share = nbytes / alone[name]
+            print(f"\n{name}: {nbytes / 1e6:.0f} of {alone[name] / 1e6:.0f} MB, {share:.1%}")
     assert shared["state"] <= 0.35 * alone["state"]

@@ -105,6 +105,11 @@ def test_the_example_prints_what_one_process_would():
     assert refused.returncode and "at least the number of ranks, 2" in refused.stderr
 
 
+def test_the_manuals_examples(job):
+    examples = re.findall(r"```python\n(.*?)```", (ROOT / "docs/distributed.md").read_text(), re.S)
+    assert output_of(job(2, "".join(examples))) == "True (8, 8)\n"
+
+
 def test_four_ranks_each_hold_a_quarter(job):
     script = f"""{JOINED}
 import tracemalloc
