@@ -169,6 +169,7 @@ def functions(code: str, arity: int) -> dict[str, Any]:
     body = code if "\n" in code else "\n".join([*statements, f"return {result}"])
     body = textwrap.indent(textwrap.dedent(body).strip(), "    ")
     imports = IMPORTS + "import scipy.special\n" * ("scipy." in code)
+    imports += "from conformance.table_ranks import sharded\n" * ("sharded(" in code)
     return load(
         f"{imports}import refcomp as rc\n\n\ndef op({', '.join('xyz'[:arity])}):\n{body}\n\n\n"
         "def each_case(cases):\n    return [op(*operands) for operands in cases]\n"

@@ -11,6 +11,7 @@ from conformance import (
     table_attention,
     table_control,
     table_everyday,
+    table_ranks,
     table_sizes,
     table_transforms,
 )
@@ -36,6 +37,7 @@ SECTIONS = {
     "Gradients": table_transforms.GRADIENTS,
     "Batching": table_transforms.BATCHING,
     "Attention": table_attention.ATTENTION,
+    "Collectives": table_ranks.COLLECTIVES,
 }
 ENTRIES = {op.label: op for section in SECTIONS.values() for op in section}
 

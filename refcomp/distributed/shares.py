@@ -43,8 +43,8 @@ def _checked(parameter: Parameter, found: tuple[int, ...]) -> Parameter:
     ranks = world()
     if found != (count := share(math.prod(parameter.shape), ranks.rank, ranks.size),):
         raise RefcompError(
-            f"Rank {ranks.rank} of {ranks.size} should hold {count} elements of {parameter.name}, "
-            f"of shape {parameter.shape}, but its shard has shape {found}.",
+            f"The shard of {parameter.name} has shape {found}, not ({count},). So rc.vmap or "
+            "rc.scan has gone along its elements, or has stacked several.",
             "To scan or map over a sharded array, gather it with np.asarray.",
         )
     return parameter
