@@ -19,7 +19,7 @@ from emitters.triton.launches import (
     problem_of,
     variables_of,
 )
-from emitters.triton.matmul import Problem, styles_for
+from emitters.triton.matmul_plan import Problem, styles_for
 from emitters.triton.sizes import indexed, is_symbolic
 from emitters.triton.target import BYTES_A_SECOND, LAUNCH_SECONDS, multiplications_a_second
 from emitters.triton.tiling import Leaning

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from emitters.triton.matmul import Problem
+from emitters.triton.matmul_plan import Problem
 from refcomp.ir.types import DType
 from refcomp.runtime.cuda import cublas
 from refcomp.runtime.cuda.driver import gpu

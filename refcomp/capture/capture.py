@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 
 from refcomp.capture import replay
+from refcomp.capture.inputs import Input
 from refcomp.capture.intrinsics import floating_point_errors, ignores_float_errors
-from refcomp.capture.outside import Input
 from refcomp.capture.overlap import SharingTest, spanning
 from refcomp.capture.pullbacks import Pullback
 from refcomp.capture.results import Results

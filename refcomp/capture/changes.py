@@ -16,8 +16,8 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from refcomp.capture.branches import branch, name_of
+from refcomp.capture.inputs import ScalarInput
 from refcomp.capture.objects import MISSING, Perhaps
-from refcomp.capture.outside import ScalarInput
 from refcomp.capture.reach import Reach
 from refcomp.capture.sources import listed
 from refcomp.capture.state import Overlay, Reaches, State

@@ -19,8 +19,8 @@ import numpy as np
 
 from refcomp.capture import distributions
 from refcomp.capture.callouts import call_python, snapshot
+from refcomp.capture.inputs import ScalarInput
 from refcomp.capture.objects import Instance
-from refcomp.capture.outside import ScalarInput
 from refcomp.capture.sources import listed
 from refcomp.custom import ArraySpec, effect
 from refcomp.errors import RefcompError

@@ -1,4 +1,4 @@
-"""`rc.grad`, `vjp`, `jvp` and the markers for them, while tracing."""
+"""`rc.grad`, `vjp` and `jvp` while tracing."""
 
 from __future__ import annotations
 
@@ -8,16 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from refcomp.capture.chosen import Chosen, links_of
 from refcomp.capture.deriving import partitioned, with_tangents
-from refcomp.capture.isolation import (
-    Isolated,
-    as_stand_in,
-    formal,
-    isolate,
-    put_back,
-    written_outside,
-)
+from refcomp.capture.isolation import Isolated, as_stand_in, formal, isolate, put_back
 from refcomp.capture.objects import Method, Wrapper
 from refcomp.capture.parts import (
     flatten,
@@ -34,26 +26,14 @@ from refcomp.control_flow import as_tuple
 from refcomp.errors import RefcompError
 from refcomp.ir import ops
 from refcomp.ir.cloning import Cloner
-from refcomp.ir.graph import Graph, Node, Op, Value, all_nodes
+from refcomp.ir.graph import Graph, Node, Value, all_nodes
 from refcomp.ir.layout import Layout
 from refcomp.ir.terms import Term, retyped
-from refcomp.ir.types import Kind, Type, is_float, is_inexact
+from refcomp.ir.types import Kind, is_float, is_inexact
 from refcomp.numpy_api.broadcasting import are_equal
-from refcomp.numpy_api.recorder import Region
-from refcomp.numpy_api.traced import (
-    HostScalar,
-    Traced,
-    concrete,
-    integer,
-    may_be_same,
-    new,
-    operand,
-    size_of,
-)
-from refcomp.passes.functionalize import functionalize_block
-from refcomp.passes.simplify import simplify
+from refcomp.numpy_api.traced import Traced, concrete, integer, new, operand, size_of
 from refcomp.schedule.memory_order import memory_order
-from refcomp.shapes.affine import Affine, variables
+from refcomp.shapes.affine import Affine
 from refcomp.transforms.solvers import Budget
 
 if TYPE_CHECKING:
@@ -206,7 +186,7 @@ def call_pullback(pullback: TracedPullback, cotangent: Any) -> Any:
     pairs = in_outline_order(tracer, cotangent, program.result, "The cotangent", "the result")
     given = [*pullback.saved[:count], *(x for x, number in pairs if number >= 0)]
     operands = [
-        _fitted(tracer, x, value, cloner, "The cotangent", "the result").value
+        fitted(tracer, x, value, cloner, "The cotangent", "the result").value
         for x, value in zip(given, program.graph.inputs)
     ]
     if program.named:  # one of them may be what a hook writes to
@@ -227,7 +207,7 @@ def call_pullback(pullback: TracedPullback, cotangent: Any) -> Any:
     )
 
 
-def _fitted(tracer: Tracer, given: Any, like: Value, cloner: Cloner, what: str, whose: str) -> Term:
+def fitted(tracer: Tracer, given: Any, like: Value, cloner: Cloner, what: str, whose: str) -> Term:
     x, shape = operand(tracer.recorder, given), tuple(map(cloner.size, like.shape))
     if not are_equal(tracer.recorder, x.sizes, shape, ValueError, f"{what} does not fit {whose}"):
         raise RefcompError(
@@ -294,7 +274,7 @@ def jvp(tracer: Tracer, fn: Any, settings: Any, /, primals: Any, tangents: Any) 
         tracer, tangents, outline(tracer, primals, lambda _: 0, True), "The tangents", "the primals"
     )
     given = [
-        _fitted(tracer, x, like, Cloner(), "A tangent", "its primal").value
+        fitted(tracer, x, like, Cloner(), "A tangent", "its primal").value
         for (x, _), like in zip(pairs, graph.inputs)
     ]
     floats = [k for k, x in enumerate(inner.leaves) if is_inexact(x.dtype)]
@@ -316,98 +296,3 @@ def _zero_like(tracer: Tracer, x: Any) -> Any:
         return None
     like = operand(tracer.recorder, x)
     return new(like.term.constant(0).broadcast_to(like.sizes), kind=like.kind)
-
-
-def _marked(x: Traced, op: Op, *others: Value) -> Traced:
-    """The marker's result. It stands for `x`, so a write to it is a write to that."""
-    result = new(
-        Term(x.recorder, x.recorder.add(op, x.term.value, *others)),
-        kind=x.kind,
-        order=x.layout.order,
-    )
-    if x.kind is not Kind.ARRAY:
-        return result
-    links, is_loose = links_of(x)
-    storage = Chosen(result.storage.root, result.layout, links=links, is_loose=is_loose)
-    storage.has_sure_layout = x.storage.has_sure_layout and x.layout.is_dense(x.layout.order)
-    may_be_same(x.recorder, storage, {x.storage, *x.storage.aliases})
-    return Traced(x.recorder, storage)
-
-
-def _each_float(tracer: Tracer, tree: Any, function: Any) -> Any:
-    if not tracer.differentiating:
-        return tree
-    require_tree(tracer, tree, "This")
-    leaves, rebuild = flatten(tracer, tree)
-    is_wanted = [
-        isinstance(x, Traced) and not isinstance(x, HostScalar) and is_inexact(x.dtype)
-        for x in leaves
-    ]
-    if not any(is_wanted):
-        return tree
-    return rebuild([function(x) if wanted else x for x, wanted in zip(leaves, is_wanted)])
-
-
-def stop_gradient(tracer: Tracer, x: Any) -> Any:
-    return _each_float(tracer, x, lambda leaf: _marked(leaf, ops.StopGradient()))
-
-
-def on_grad(tracer: Tracer, x: Any, hook: Any) -> Any:
-    return _each_float(tracer, x, lambda leaf: _hooked(tracer, leaf, hook))
-
-
-def _hooked(tracer: Tracer, x: Traced, hook: Any) -> Traced:
-    recorder, region = tracer.recorder, Region(is_inlined=True)
-    layout = Layout.dense(x.sizes, x.layout.order)
-    g = Value(Type(x.dtype, x.sizes, Kind.ARRAY if x.kind is Kind.ARRAY else Kind.SCALAR), "g")
-    region.define(recorder.adopt(g, layout))
-    with recorder.inside(region), tracer.changes.barring("The hook"):
-        own = new(Term(recorder, g), kind=g.type.kind, order=layout.order)
-        result = tracer.call(hook, (own,), {})
-        output = _fitted(
-            tracer,
-            own if result is None else result,
-            g,
-            Cloner(),
-            "The hook's result",
-            "the gradient",
-        )
-    named = written_outside(recorder, region)
-    inside = recorder.regions[recorder.regions.index(tracer.differentiating[-1]) :]
-    if any(root in each.defined for root in named for each in inside):
-        raise RefcompError(
-            "This hook writes to an array that the differentiated function makes or is passed.",
-            "Write to an array from outside, which the hook closes over.",
-        )
-    graph = recorder.close_over_bases(region, "hook", [g], [output.value])
-    others = [value for value in graph.inputs[1:] if value not in named]
-    graph = replace(graph, inputs=(g, *others, *named))
-    graph = graph if named else simplify(functionalize_block(graph), speculates=False)
-    # The forward pass may read these too, and what is done to its values must not reach them.
-    proxies = {Value(root.type, root.name): recorder.storages[root] for root in named}
-    recorder.storages |= proxies
-    return _marked(x, ops.OnGrad(Cloner().graph(graph), tuple(proxies)), *others)
-
-
-def checkpoint(tracer: Tracer, fn: Any, settings: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if not tracer.differentiating:
-        return tracer.call(fn, args, kwargs)
-    returned: list[Any] = []  # it escapes, so that it shares memory just as it would have
-    inner = isolate(
-        tracer,
-        name_of(fn),
-        [],
-        lambda: returned.append(tracer.call(fn, args, kwargs)),
-        holders=(returned, fn, args, kwargs),
-        is_checkpoint=True,
-    )
-    graph = inner.graph
-    if not variables(*(size for x in graph.outputs for size in x.shape)) <= graph.free_variables:
-        raise RefcompError(
-            "The function of rc.checkpoint returns an array whose size depends on its data.",
-            "Make that selection outside the checkpoint.",
-        )
-    results = [Value(Type(x.dtype, x.shape), x.name) for x in graph.outputs]
-    tracer.recorder.add_node(ops.Checkpoint(Cloner().graph(graph)), inner.operands, results)
-    inner.outside(results)
-    return returned[0]

@@ -13,8 +13,9 @@ from typing import Any
 
 import numpy as np
 
+from refcomp.capture.inputs import ScalarInput
 from refcomp.capture.objects import MISSING, Instance, Perhaps, unwrapped
-from refcomp.capture.outside import Outside, ScalarInput
+from refcomp.capture.outside import Outside
 from refcomp.capture.targets import DELETED, Appended, Holder, Target, cannot_replay
 from refcomp.numpy_api.traced import HostScalar
 

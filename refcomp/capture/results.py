@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from refcomp.capture.chosen import Chosen
+from refcomp.capture.inputs import InputStorage, ScalarInput
 from refcomp.capture.objects import Handle, Instance
-from refcomp.capture.outside import InputStorage, ScalarInput
 from refcomp.capture.pullbacks import TracedPullback
 from refcomp.capture.sources import Source, listed
 from refcomp.capture.targets import cannot_replay

@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from refcomp.capture import batching, gradients
+from refcomp.capture import batching, gradients, markers
 
 RULES: dict[str, Callable[..., Any]] = {
     "grad": gradients.gradient,
     "vjp": gradients.vjp,
     "jvp": gradients.jvp,
     "vmap": batching.vmap,
-    "checkpoint": gradients.checkpoint,
-    "stop_gradient": lambda tracer, _, __, x: gradients.stop_gradient(tracer, x),
-    "on_grad": lambda tracer, hook, _, x: gradients.on_grad(tracer, x, hook),
+    "checkpoint": markers.checkpoint,
+    "stop_gradient": lambda tracer, _, __, x: markers.stop_gradient(tracer, x),
+    "on_grad": lambda tracer, hook, _, x: markers.on_grad(tracer, x, hook),
 }

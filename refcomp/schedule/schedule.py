@@ -19,13 +19,13 @@ from refcomp.passes.rotate_loops import rotate_loops
 from refcomp.passes.simplify import Pass, simplify
 from refcomp.schedule.blocks import lower_program
 from refcomp.schedule.epilogues import with_epilogues
+from refcomp.schedule.in_flight import with_waits
 from refcomp.schedule.kernels import Kernels
 from refcomp.schedule.loops import Buffer, Role
 from refcomp.schedule.lowering import Shared
 from refcomp.schedule.memory_plan import plan_memory, swap_groups
 from refcomp.schedule.merging import Group, merge_stores, writes_of
 from refcomp.schedule.moves import Mover
-from refcomp.schedule.overlap import with_waits
 from refcomp.schedule.ownership import give_ownership
 from refcomp.schedule.pad_products import pad_products
 from refcomp.schedule.program import (

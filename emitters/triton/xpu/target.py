@@ -10,7 +10,7 @@ from dataclasses import replace
 import numpy as np
 
 from emitters.triton import target as cuda
-from emitters.triton.matmul import Hardware, Tiles
+from emitters.triton.matmul_plan import Hardware, Tiles
 from refcomp.ir.types import DType
 
 # The Xe cores in one stack of a Data Center GPU Max 1550. Arc cards have 32 or fewer.

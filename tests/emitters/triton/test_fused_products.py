@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import refcomp as rc
-from emitters.triton import matmul
+from emitters.triton import matmul, matmul_plan
 
 BF16 = ml_dtypes.bfloat16
 
@@ -87,7 +87,8 @@ def test_a_product_that_nothing_else_needs_is_not_stored(machine):
 
 
 def test_a_kernel_with_descriptors_takes_an_epilogue(machine, monkeypatch):
-    monkeypatch.setattr(matmul, "_DESCRIPTOR_LEAST_WORK", 0)
-    monkeypatch.setattr(matmul, "_MULTIPROCESSORS", 4)
+    monkeypatch.setattr(matmul_plan, "_DESCRIPTOR_LEAST_WORK", 0)
+    for module in (matmul, matmul_plan):
+        monkeypatch.setattr(module, "MULTIPROCESSORS", 4)
     a, b, c = (whole(*shape, dtype=np.float16) for shape in [(264, 72), (72, 392), (392,)])
     assert "descriptor" in check(KINDS["bias"][0], a, b, c)

@@ -2,7 +2,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from emitters.triton import matmul
+from emitters.triton import matmul, matmul_plan
 from emitters.triton.compiler import build_all
 from emitters.triton.matmul import Problem, matmul_kernel
 
@@ -105,8 +105,9 @@ def test_large_half_precision_products_use_descriptors(machine, monkeypatch, lay
     m, n, k = (2312, 2056, 3640)
     if machine.interpreted:
         m, n, k = (264, 136, 200)
-        monkeypatch.setattr(matmul, "_DESCRIPTOR_LEAST_WORK", 0)
-        monkeypatch.setattr(matmul, "_MULTIPROCESSORS", 4)
+        monkeypatch.setattr(matmul_plan, "_DESCRIPTOR_LEAST_WORK", 0)
+        for module in (matmul, matmul_plan):
+            monkeypatch.setattr(module, "MULTIPROCESSORS", 4)
     a, b = layouts[0]((m, k), BF16), layouts[1]((k, n), BF16)
     assert "descriptor" in check(machine, a, b, padded((m, n), BF16)).text
 
