@@ -8,8 +8,8 @@ from conformance.dtypes import KINDS, NUMBERS
 from conformance.operands import MATRIX, arrays
 from conformance.ops import Op
 from conformance.table_transforms import closed_form
-from refcomp.capture.collectives import Parameter
 from refcomp.distributed import Sharded
+from refcomp.distributed.shares import Parameter
 
 
 @functools.cache
@@ -36,8 +36,9 @@ COLLECTIVES = (
     _copying("reduce_scatter", ", axis=-1"),
     _copying("broadcast"),
     closed_form(
-        "rc.grad(lambda w: np.sum(w[0] * y * w[1] * y))([sharded(x, 'a'), sharded(y, 'b')])[0] + y",
-        "y * y * y + y",
+        "w = [sharded(x, 'a'), sharded(y, 'b')]; "
+        "np.array(2 * rc.grad(lambda w: np.sum(w[0] * y * w[1]))(w)[0])",
+        "np.array(2 * y * y, order='C')",
         "the gradient of sharded arrays",
     ),
 )

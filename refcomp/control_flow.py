@@ -14,7 +14,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from refcomp.errors import RefcompError
-from refcomp.trees import tree_leaves, tree_map
+from refcomp.trees import tree_leaves, tree_map, with_wholes
 
 Function = Callable[..., Any]
 
@@ -46,11 +46,11 @@ def scan(fn: Function, init: Any, xs: Any) -> tuple[Any, Any]:
     Gives the last carry, and the `y`s stacked. If `xs` is empty, `fn` is called once on zeros to
     learn their shapes.
     """
-    xs = tree_map(_unless_none(np.asarray), xs)
+    xs = tree_map(_unless_none(np.asarray), with_wholes(xs))
     length, carry, ys = _length(xs, 0, "rc.scan"), init, []
     for t in range(length):
         carry, y = as_pair(fn(carry, tree_map(_unless_none(lambda x, t=t: x[t]), xs)))
-        ys.append(_copied(y))
+        ys.append(_copied(with_wholes(y)))
     if not length:
         zeros = tree_map(_unless_none(lambda x: np.zeros(x.shape[1:], x.dtype)[()]), xs)
         with np.errstate(all="ignore"):
@@ -69,7 +69,7 @@ def associative_scan(
     becomes one kernel. A "generic" one may do anything, such as multiply matrices.
     """
     require_combine_mode(combine_mode)
-    xs = tree_map(np.asarray, xs)
+    xs = tree_map(np.asarray, with_wholes(xs))
     if not (length := _length(xs, axis, "rc.associative_scan")):
         return tree_map(np.array, xs)
     order = range(length)[:: -1 if reverse else 1]

@@ -41,12 +41,18 @@ def is_wrapper(cls: type) -> bool:
     return is_plain and any(isinstance(x, types.FunctionType) for x in hooks)
 
 
+def is_sharded(cls: type) -> bool:
+    """Whether it is an array that the ranks hold together. To a transform its leaf is the
+    shard, but `tree_map` passes it whole."""
+    return getattr(cls, "_is_sharded", False) is True
+
+
 def slot_names(cls: type) -> list[str]:
     members = (item for base in cls.__mro__ for item in vars(base).items())
     return [name for name, x in members if isinstance(x, types.MemberDescriptorType)]
 
 
-def _fields(instance: Any) -> dict[str, Any]:
+def fields_of(instance: Any) -> dict[str, Any]:
     filled = (name for name in slot_names(type(instance)) if hasattr(instance, name))
     return {name: getattr(instance, name) for name in filled} | getattr(instance, "__dict__", {})
 
@@ -68,10 +74,10 @@ def opened(tree: Any) -> Opened | None:
     if dataclasses.is_dataclass(cls):
         names = [field.name for field in dataclasses.fields(cls)]
     elif is_wrapper(cls):
-        names = [name for name, x in _fields(tree).items() if _holds_arrays(x)]
+        names = [name for name, x in fields_of(tree).items() if _holds_arrays(x)]
     else:
         return None
-    rest = {name: x for name, x in _fields(tree).items() if name not in names}
+    rest = {name: x for name, x in fields_of(tree).items() if name not in names}
     return cls, {name: getattr(tree, name) for name in names}, rest or None
 
 
@@ -93,14 +99,20 @@ def instance_with(cls: type, fields: dict[str, Any]) -> Any:
 
 def tree_map(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
     """A tree of the same structure, of `function` applied to each leaf and those of the others."""
-    if (parts := opened(tree)) is None:
+    if is_sharded(type(tree)) or (parts := opened(tree)) is None:
         return function(tree, *others)
-    cls, children, static = parts
+    _, children, static = parts
     beside = [(opened(other) or (None, {}))[1] for other in others]
     if any(each.keys() != children.keys() for each in beside):
         raise ValueError("the trees do not have the same structure")
     new = {k: tree_map(function, x, *(each[k] for each in beside)) for k, x in children.items()}
-    if cls in _registered or not (isinstance(tree, dict) or dataclasses.is_dataclass(cls)):
+    return with_children(tree, new, static)
+
+
+def with_children(tree: Any, new: dict[Any, Any], static: Any) -> Any:
+    if (cls := type(tree)) in _registered or not (
+        isinstance(tree, dict) or dataclasses.is_dataclass(cls)
+    ):
         return closed(cls, new, static)
     result = copy.copy(tree)  # its class may keep more than can be seen
     for key, child in new.items():
@@ -110,7 +122,17 @@ def tree_map(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
     return result
 
 
+def with_wholes(tree: Any) -> Any:
+    """The tree with its sharded arrays gathered."""
+    if is_sharded(type(tree)):
+        return tree.__array__()
+    _, children, static = opened(tree) or (object, {}, None)
+    made = {key: with_wholes(x) for key, x in children.items()}
+    is_same = all(made[key] is x for key, x in children.items())
+    return tree if is_same else with_children(tree, made, static)
+
+
 def tree_leaves(tree: Any) -> list[Any]:
-    if (parts := opened(tree)) is None:
+    if is_sharded(type(tree)) or (parts := opened(tree)) is None:
         return [tree]
     return [leaf for child in parts[1].values() for leaf in tree_leaves(child)]

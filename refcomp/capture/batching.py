@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from refcomp.capture.collectives import with_wholes
 from refcomp.capture.isolation import formal, isolate, put_back
 from refcomp.capture.op_rules import rules_traced_by
-from refcomp.capture.parts import flatten, name_of, opened, require_tree, unchanged
+from refcomp.capture.parts import closed, flatten, name_of, opened, require_tree, unchanged
 from refcomp.errors import RefcompError
 from refcomp.ir import ops
 from refcomp.ir.layout import Layout
@@ -39,6 +40,15 @@ def _axes_of_leaves(tracer: Tracer, axes: Any, tree: Any, name: str) -> list[int
         for key, x in theirs[1].items()
         for axis in _axes_of_leaves(tracer, mine[1][key], x, name)
     ]
+
+
+def _gathered_if_mapped(tracer: Tracer, axes: Any, tree: Any) -> Any:
+    mine, theirs = opened(tracer, axes), opened(tracer, tree)
+    if axes is None or not (mine and theirs and mine[1].keys() == theirs[1].keys()):
+        return tree if axes is None else with_wholes(tracer, tree)
+    parts = {key: _gathered_if_mapped(tracer, mine[1][key], x) for key, x in theirs[1].items()}
+    is_same = all(parts[key] is x for key, x in theirs[1].items())
+    return tree if is_same else closed(tracer, theirs[0], parts, theirs[2])
 
 
 def _require_axis(axis: int, rank: int, name: str) -> None:
@@ -76,6 +86,7 @@ def _with_batch_first(
 
 def vmap(tracer: Tracer, fn: Any, settings: Any, /, *args: Any, **kwargs: Any) -> Any:
     in_axes, out_axes = settings
+    args, kwargs = _gathered_if_mapped(tracer, in_axes, args), with_wholes(tracer, kwargs)
     leaves, rebuild = flatten(tracer, (args, kwargs))
     axes = _axes_of_leaves(tracer, in_axes, args, "in_axes") + _axes_of_leaves(
         tracer, 0, kwargs, "in_axes"
@@ -96,7 +107,7 @@ def vmap(tracer: Tracer, fn: Any, settings: Any, /, *args: Any, **kwargs: Any) -
         given = rebuild([formals.get(k, x) for k, x in enumerate(leaves)])
         positional = [mine if flag else x for mine, x, flag in zip(given[0], args, is_mapped)]
         with unchanged(positional, args), tracer.changes.barring("The function of rc.vmap"):
-            result = tracer.call(fn, tuple(positional), given[1])
+            result = with_wholes(tracer, tracer.call(fn, tuple(positional), given[1]))
             tracer.line = line
         require_tree(tracer, result, "The result of rc.vmap")
         results, remake = flatten(tracer, result)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from refcomp import trees
 from refcomp.capture.callee import Python
 from refcomp.capture.chosen import Chosen
+from refcomp.capture.collectives import with_wholes
 from refcomp.capture.patterns import filled, filled_for, of_stand_ins, pattern_of, slots
 from refcomp.capture.strategy import Retrace
 from refcomp.custom import ArraySpec, Definition, UnknownSize
@@ -51,7 +52,9 @@ def call_python(
 ) -> Any:
     """`flags` say which of the arguments it writes to. `unseen` are for its rules."""
     given: list[Traced] = []
-    patterns = tuple(of_stand_ins(tracer, definition.name, x, given) for x in args)
+    patterns = tuple(
+        of_stand_ins(tracer, definition.name, with_wholes(tracer, x), given) for x in args
+    )
     changed = (slot for x, flag in zip(patterns, flags) if flag for slot in slots(x))
     written = {slot.number for slot in changed if slot.kind is Kind.ARRAY}
     with blaming("shape", definition.name):

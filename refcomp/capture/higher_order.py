@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from refcomp import control_flow
 from refcomp.capture.branches import branch
+from refcomp.capture.collectives import with_wholes
 from refcomp.capture.forms import Clash
 from refcomp.capture.loops import Rolling
 from refcomp.capture.objects import throw
@@ -40,6 +41,9 @@ class Carry:
 
     def __init__(self, tracer: Tracer, first: Any, *others: Any) -> None:
         self.tracer, self.location = tracer, tracer.line
+        first = (
+            with_wholes(tracer, first) if tracer.differentiating else first
+        )  # as a turn gives it
         self.scope = Scope(frozenset([_CARRY]), frozenset(), None, None, {_CARRY: first})  # type: ignore[arg-type]
         self.roots = [self.scope, *others]
 

@@ -229,7 +229,8 @@ def _deepcopy(tracer: Tracer, x: Any) -> Any:
 
 @_intrinsic(trees.tree_map)
 def _tree_map(tracer: Tracer, function: Any, tree: Any, *others: Any) -> Any:
-    if tree is None or (found := parts.opened(tracer, tree)) is None:
+    is_leaf = tree is None or trees.is_sharded(tracer.type_of(tree))
+    if is_leaf or (found := parts.opened(tracer, tree)) is None:
         return tracer.call(function, (tree, *others), {})
     beside = [(parts.opened(tracer, other) or (None, {}))[1] for other in others]
     if any(each.keys() != found[1].keys() for each in beside):

@@ -29,6 +29,7 @@ from refcomp.numpy_api.traced import (
     may_be_same,
     new,
 )
+from refcomp.passes.agreements import check_agreements
 from refcomp.passes.functionalize import functionalize_block
 from refcomp.passes.gathers import place_gathers
 from refcomp.passes.simplify import simplify
@@ -165,7 +166,9 @@ def isolate(
             alias.aliases.discard(x.storage)
     closed_over = list(graph.inputs[len(inputs) :])
     graph = functionalize_block(graph)
-    graph = place_gathers(graph, with_releases=True) if is_differentiated else graph
+    graph = (
+        check_agreements(place_gathers(graph, with_releases=True)) if is_differentiated else graph
+    )
     graph = simplify(graph, speculates=False)
     return Isolated(tracer, graph, originals, closed_over, result, leaves, escapes, written)
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from refcomp.capture.chosen import Chosen, links_of
+from refcomp.capture.collectives import map_sharded
 from refcomp.capture.gradients import fitted
 from refcomp.capture.isolation import isolate, written_outside
 from refcomp.capture.parts import flatten, name_of, require_tree
@@ -61,7 +62,12 @@ def stop_gradient(tracer: Tracer, x: Any) -> Any:
 
 
 def on_grad(tracer: Tracer, x: Any, hook: Any) -> Any:
-    return _each_float(tracer, x, lambda leaf: _hooked(tracer, leaf, hook))
+    def hooked(tree: Any) -> Any:
+        return _each_float(tracer, tree, lambda leaf: _hooked(tracer, leaf, hook))
+
+    if not tracer.differentiating:
+        return x
+    return map_sharded(tracer, x, lambda y: tracer.call_special(y, "_hooked", hook), hooked)
 
 
 def _hooked(tracer: Tracer, x: Traced, hook: Any) -> Traced:

@@ -19,6 +19,7 @@ from refcomp.capture.sources import Source
 from refcomp.errors import RefcompError
 from refcomp.numpy_api.traced import Foreign
 from refcomp.shapes.affine import Size
+from refcomp.trees import is_sharded
 
 if TYPE_CHECKING:
     from refcomp.capture.tracer import Tracer
@@ -199,6 +200,12 @@ class Instance(StandIn):
         self, tracer: Tracer, cls: type, real: Any = None, source: Source | None = None
     ) -> None:
         super().__init__(tracer, _class=cls, _real=real, _source=source, _fields={})
+
+    def _is_spread(self) -> bool:
+        return is_sharded(self._class)
+
+    def _gathered(self) -> Any:
+        return self._tracer.call_special(self, "__array__") if self._is_spread() else None
 
     def _has_operators(self, in_place: bool) -> bool:
         if (hook := getattr(self._class, "__array_ufunc__", MISSING)) is not MISSING:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from refcomp.capture.callee import Python
 from refcomp.capture.callouts import Outputs, call_python, record, spec_of
+from refcomp.capture.collectives import with_wholes
 from refcomp.capture.parts import flatten, lifted
 from refcomp.capture.patterns import of_stand_ins
 from refcomp.custom import Definition
@@ -26,6 +27,7 @@ def call_op(tracer: Tracer, definition: Definition, args: Any, kwargs: Any) -> A
         return call_python(tracer, definition, args, flags, unseen)
     if not (tracer.differentiating and definition.vjp):
         return tracer.call(lifted(tracer, definition.body), args, {})
+    args = with_wholes(tracer, args)
     stop_gradient = tracer.transformed("stop_gradient", None, ())
     result = tracer.call(lifted(tracer, definition.body), stop_gradient(args), {})
     return _with_rule(tracer, definition, args, stop_gradient(result), unseen)

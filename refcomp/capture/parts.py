@@ -55,7 +55,8 @@ def rebuilt(tracer: Tracer, cls: type, children: dict[Any, Any]) -> Any:
     if issubclass(cls, tuple):
         return tuple.__new__(tracer.containers.tuple_class(cls), children.values())
     instance = Instance(tracer, cls)
-    instance._fields.update(children)
+    slots = {name: children[name] for name in trees.slot_names(cls) if name in children}
+    instance._fields.update(slots | children)  # in the order of one from outside
     return instance
 
 

@@ -110,6 +110,8 @@ class PythonLoop:
             raise Retrace from None
 
     def _looks_short(self, length: Size | None) -> bool:
+        if self.node in self.strategy.never_short:
+            return False
         if isinstance(length, int):
             return length <= (2 if self.node in self.strategy.rolled else MAX_UNROLLED_TURNS)
         if not isinstance(self.node, ast.While) or self.node in self.strategy.rolled:
@@ -142,6 +144,7 @@ class PythonLoop:
         start, guards = recorder.count, self.tracer.outside.guards
         items = iter(self.items) if isinstance(node, ast.For) else itertools.count()
         length = self.counted.length if self.counted and is_trial else 0
+        sharded_uses = self.tracer.sharded_uses
         for turn in itertools.count(1):
             before, guarded = len(recorder.nodes), len(guards)
             if (
@@ -150,6 +153,9 @@ class PythonLoop:
                 break
             one = functools.partial(self._one, lambda: item)
             flow = self.frame.split(flow, Jump.NONE, one, self.live)
+            if is_trial and self.tracer.sharded_uses > sharded_uses:
+                self.strategy.never_short.add(node)
+                raise Retrace
             if Jump.NONE not in flow.jumps:
                 break
             if is_trial and length not in (1, 2):

@@ -9,6 +9,7 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from refcomp import control_flow
 from refcomp.capture.branches import VALUE, trace_block
+from refcomp.capture.collectives import with_wholes
 from refcomp.capture.forms import Clash
 from refcomp.capture.higher_order import Carry
 from refcomp.capture.parts import Rebuild, flatten, in_order_of
@@ -35,7 +36,7 @@ if TYPE_CHECKING:
 
 def _scanned(tracer: Tracer, xs: Any, axis: int, name: str) -> tuple[list[Traced], Rebuild, Size]:
     """The arrays, how to make a tree like theirs, and their common length."""
-    leaves, rebuild = flatten(tracer, xs)
+    leaves, rebuild = flatten(tracer, with_wholes(tracer, xs))
     arrays = [as_array(tracer.recorder, leaf) for leaf in leaves]
     if not arrays or not all(x.sizes for x in arrays):
         raise control_flow.nothing_to_scan(name)
@@ -70,7 +71,7 @@ def scan(tracer: Tracer, fn: Any, init: Any, xs: Any) -> Any:
     def turn(t: Size) -> bool:
         x = as_xs([_element(array, 0, t) for array in arrays])
         carry, y = control_flow.as_pair(tracer.call(fn, (state.value, x), {}))
-        leaves, as_ys = flatten(tracer, y)
+        leaves, as_ys = flatten(tracer, with_wholes(tracer, y))
         rows = [as_array(recorder, leaf) for leaf in leaves]
         if recorder.regions[-1].defines(*(size for row in rows for size in row.sizes)):
             raise RefcompError(

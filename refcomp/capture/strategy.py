@@ -60,7 +60,8 @@ class Strategy:
     whole: set[int] = field(default_factory=set)  # outside containers that need a mirror, by id
     # For a custom op, the outside arrays that its rules read, each with its source.
     read_by_rules: dict[Any, list[tuple[Any, Any]]] = field(default_factory=dict)
-    trusts_formulas_in_loops: bool = True  # see `collectives`
+    # Loops that use sharded arrays. Another rank may have to roll one, so all do, however short.
+    never_short: set[ast.AST] = field(default_factory=set)
 
     notes: list[str] = field(default_factory=list)  # why it has had to give something up
 

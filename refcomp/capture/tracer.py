@@ -79,6 +79,7 @@ class Tracer:
         self.differentiating: list[Region] = []  # the functions that are, outermost first
         self.partitions: list[str] = []
         self.loops_met: list[ast.AST] = []
+        self.sharded_uses = 0
         self.has_optional_loops = False  # that stayed loops, and could have been unrolled
         self._root_file = location.file
         self._depth = self._steps = 0

@@ -41,8 +41,8 @@ class Now:
     def opened(self, tree: Any) -> trees.Opened | None:
         return trees.opened(tree)
 
-    def closed(self, cls: type, children: dict[Any, Any], static: Any) -> Any:
-        return trees.closed(cls, children, static)
+    def with_children(self, tree: Any, children: dict[Any, Any], static: Any) -> Any:
+        return trees.with_children(tree, children, static)
 
     def setting(self, x: Any) -> Any:
         return x
@@ -67,11 +67,11 @@ class Now:
         """The tree of `function(path, leaf)`. None stays, and a class may ask to be a leaf."""
         if tree is None:
             return None
-        if (found := self.opened(tree)) is None or hasattr(found[0], "_is_sharded"):
+        if (found := self.opened(tree)) is None or trees.is_sharded(found[0]):
             return function(path, tree)
-        cls, children, static = found
+        _, children, static = found
         made = {k: self.mapped(function, x, f"{path}[{k!r}]") for k, x in children.items()}
-        return self.closed(cls, made, static)
+        return self.with_children(tree, made, static)
 
 
 class Tracing(Now):
@@ -81,8 +81,8 @@ class Tracing(Now):
     def opened(self, tree: Any) -> trees.Opened | None:
         return parts.opened(self.tracer, tree)
 
-    def closed(self, cls: type, children: dict[Any, Any], static: Any) -> Any:
-        return parts.closed(self.tracer, cls, children, static)
+    def with_children(self, tree: Any, children: dict[Any, Any], static: Any) -> Any:
+        return parts.closed(self.tracer, self.tracer.type_of(tree), children, static)
 
     def setting(self, x: Any) -> Any:
         return concrete(x)

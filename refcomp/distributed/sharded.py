@@ -1,6 +1,7 @@
 """An array of which each rank holds a share. It is an ordinary array wrapper, traced as any other.
 
-Elementwise work among such arrays and numbers is done on the shares. All else gathers the whole.
+Elementwise work among such arrays and numbers is done on the shares, except in a function that is
+differentiated. All else gathers the whole.
 """
 
 from __future__ import annotations
@@ -15,6 +16,7 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from refcomp.distributed import shares
 from refcomp.errors import RefcompError
+from refcomp.runtime.transforms import on_grad
 from refcomp.world import world
 
 _LIKE = (np.zeros_like, np.ones_like, np.empty_like)
@@ -24,7 +26,7 @@ _ELEMENTWISE |= {np.nan_to_num: (1,), np.copy: (1,)}
 _VIEWS = (np.transpose, np.reshape, np.ravel, np.swapaxes, np.moveaxis, np.squeeze, np.expand_dims)
 _VIEWS += (np.matrix_transpose, np.flip, np.split, np.array_split, np.hsplit, np.vsplit)  # type: ignore[assignment]
 _VIEW_METHODS = ("transpose", "reshape", "ravel", "swapaxes", "squeeze")
-_READING_METHODS = """all any argmax argmin argsort astype clip conj copy cumprod cumsum diagonal
+_READING_METHODS = """all any argmax argmin argsort astype conj copy cumprod cumsum diagonal
     dot flatten item max mean min nonzero prod repeat round std sum take tolist trace var""".split()
 
 Step = tuple[Any, tuple[Any, ...], dict[str, Any]]  # a function or a method's name, and arguments
@@ -64,6 +66,22 @@ class Spread(NDArrayOperatorsMixin):
     def mT(self) -> Any:
         return self._through(np.matrix_transpose)
 
+    @property
+    def nbytes(self) -> Any:
+        return self.size * self.itemsize
+
+    def clip(self, *args: Any, **kwargs: Any) -> Any:
+        return np.clip(self, *args, **kwargs)
+
+    def fill(self, value: Any) -> None:
+        self[...] = value
+
+    def _hooked(self, hook: Any) -> Any:
+        return on_grad(whole(self), hook)
+
+    def __int__(self) -> int:
+        return int(whole(self))
+
     def __len__(self) -> int:
         if not self.shape:
             raise TypeError("len() of unsized object")
@@ -90,7 +108,7 @@ class Spread(NDArrayOperatorsMixin):
         raise AttributeError(f"A sharded array has no attribute {name!r}. np.asarray gathers it.")
 
     def __getitem__(self, key: Any) -> Any:
-        if key is Ellipsis:
+        if _is_everything(key, self):
             return self
         parts = key if isinstance(key, tuple) else (key,)
         if all(
@@ -102,12 +120,12 @@ class Spread(NDArrayOperatorsMixin):
     def __setitem__(self, key: Any, value: Any) -> None:
         """Every rank must write the same. Each keeps its share of that."""
         base, steps = self._place()
-        if key is Ellipsis and not steps:
+        if _is_everything(key, self) and not steps:
             if shares.elementwise(_assign, [value], {}, base) is not NotImplemented:
                 return
         changed = whole(base).copy()
         _applied(changed, steps)[whole(key)] = whole(value)
-        base.shard[...] = shares.own_part(changed)
+        base.shard[...] = shares.common_part(changed)
 
     def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **kwargs: Any) -> Any:
         outs = kwargs.pop("out", ())
@@ -139,9 +157,15 @@ class Spread(NDArrayOperatorsMixin):
             and len(args) == 1
             and "shape" not in kwargs
         ):
+            if shares.is_differentiated():
+                return function(np.empty(self.shape, self.dtype), **kwargs)
             return Sharded(function(self.shard, **kwargs), self.parameter)
         if len(args) in _ELEMENTWISE.get(function, ()) and not {"out", "copy", "shape"} & {*kwargs}:
             return _elementwise(function, args, kwargs)
+        if function is np.clip and len(args) == 3 and [*kwargs] == ["out"] and is_first:
+            if isinstance(kwargs["out"], Sharded):
+                kwargs["out"][...] = _elementwise(function, args, {})
+                return kwargs["out"]
         if not isinstance(out := kwargs.get("out"), Spread):
             return function(*whole(args), **whole(kwargs))
         return _on_wholes(function, args, kwargs, (out,), out)
@@ -182,8 +206,16 @@ class Sharded(shares.Share, Spread):
     def copy(self) -> Any:
         return _elementwise(np.copy, [self], {})
 
-    def fill(self, value: Any) -> None:
-        self.shard.fill(value)
+    def _hooked(self, hook: Any) -> Any:
+        """The hook is given the sum of the ranks' gradients."""
+
+        def on_shard(g: Any) -> Any:
+            result = hook(Sharded(g, self.parameter))
+            if result is None or isinstance(result, Sharded):
+                return None if result is None else result.shard
+            return shares.common_part(np.reshape(np.asarray(result), self.shape))
+
+        return Sharded(on_grad(self.shard, on_shard), self.parameter)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _unpickled, (world().rank, world().size, self.shard, self.parameter)
@@ -230,6 +262,12 @@ def _applied(array: Any, steps: tuple[Step, ...]) -> Any:
         else:
             array = function(array, *args, **kwargs)
     return array
+
+
+def _is_everything(key: Any, x: Spread) -> bool:
+    if isinstance(key, slice):
+        return x.ndim > 0 and key.start is None and key.stop is None and key.step is None
+    return key is Ellipsis
 
 
 def _cast(x: Any, to: Any) -> Any:

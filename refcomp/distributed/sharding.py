@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import itertools
+from types import FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 from refcomp import trees
-from refcomp.capture.collectives import Parameter
 from refcomp.capture.intrinsics import INTRINSICS
 from refcomp.distributed import shares
 from refcomp.distributed.modes import Now, Tracing, callers_line, is_on_device
 from refcomp.distributed.sharded import Sharded, Spread
+from refcomp.distributed.shares import Parameter
 from refcomp.errors import RefcompError
 from refcomp.ir.types import is_supported
 from refcomp.runtime.devices import to_device, to_numpy
@@ -31,17 +32,17 @@ def fully_shard(tree: Any) -> Any:
     made: dict[int, tuple[Any, Sharded]] = {}
 
     def shared_out(x: Any, name: str, layer: str) -> Any:
-        if isinstance(x, np.ndarray) or is_on_device(x):
+        if isinstance(x, np.ndarray | np.inexact) or is_on_device(x):
             if id(x) not in made:
                 made[id(x)] = x, Sharded(_shard_of(x, name), Parameter(name, layer, tuple(x.shape)))
             return made[id(x)][1]
         if isinstance(x, Spread) or (found := trees.opened(x)) is None:
-            return x
+            return _without_arrays(x, name)
         cls, children, static = found
         for key, child in children.items():
             path, prefix = f"{name}[{key!r}]", str(key).rpartition(".")[0]
             children[key] = shared_out(child, path, path if cls is list else f"{name}{prefix}")
-        return trees.closed(cls, children, static)
+        return trees.with_children(x, children, static)
 
     # The number keeps apart the trees of several calls, in the ranks' agreement too.
     result = shared_out(tree, name := f"shards{next(_calls)}", name)
@@ -50,8 +51,27 @@ def fully_shard(tree: Any) -> Any:
     return result
 
 
+def _without_arrays(leaf: Any, name: str) -> Any:
+    if _reaches_an_array(leaf, set()):
+        raise RefcompError(
+            f"{name} is a {type(leaf).__name__}, which holds arrays but is not a tree.",
+            "Make it a dataclass, or use rc.register_pytree.",
+            callers_line(),
+        )
+    return leaf
+
+
+def _reaches_an_array(x: Any, seen: set[int]) -> bool:
+    if id(x) in seen or isinstance(x, Spread | type | ModuleType | FunctionType):
+        return False
+    seen.add(id(x))
+    children = found[1] if (found := trees.opened(x)) else trees.fields_of(x)
+    is_array = isinstance(x, np.ndarray) or is_on_device(x)
+    return is_array or any(_reaches_an_array(child, seen) for child in children.values())
+
+
 def _shard_of(x: Any, name: str) -> Any:
-    array = to_numpy(x)
+    array = to_numpy(x := np.asarray(x) if isinstance(x, np.generic) else x)
     if type(array) is not np.ndarray or not is_supported(array.dtype):
         what = f"has dtype {array.dtype}" if type(array) is np.ndarray else "is of a subclass"
         raise RefcompError(

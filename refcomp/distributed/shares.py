@@ -5,7 +5,6 @@ These are intrinsics also for speed: interpreted, an optimiser took five times a
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -13,13 +12,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from refcomp.capture import collectives, parts
-from refcomp.capture.collectives import Parameter
 from refcomp.capture.objects import Instance
 from refcomp.distributed.modes import callers_line, is_on_device, traced_as
 from refcomp.errors import RefcompError
 from refcomp.ir import ops
+from refcomp.ir.ops.collectives import TOLERANCE, UNEQUAL
 from refcomp.ir.types import Kind
-from refcomp.numpy_api.traced import Traced, specialised
+from refcomp.numpy_api.traced import Traced, operand, specialised
 from refcomp.runtime.devices import to_numpy
 from refcomp.world import world
 from refcomp.world.exchange import Pattern, share, start_of_share
@@ -30,24 +29,35 @@ if TYPE_CHECKING:
 _NUMBERS = (int, float, complex, np.generic, np.ndarray)
 
 
+class Parameter:
+    """What is sharded. Its gradient and its optimiser's state have the same one, so one guard on
+    its identity does for each. It is no dataclass, since that would be a tree."""
+
+    def __init__(self, name: str, layer: str, shape: tuple[int, ...]) -> None:
+        self.name, self.layer, self.shape = name, layer, shape
+
+    def __deepcopy__(self, memo: Any) -> Parameter:
+        return self
+
+    def unshard(self) -> ops.Unshard:
+        return ops.Unshard(self.name, self.layer, math.prod(self.shape))
+
+    def with_shard_of(self, found: tuple[int, ...]) -> Parameter:
+        if found != (count := share(math.prod(self.shape), world().rank, world().size),):
+            raise RefcompError(
+                f"The shard of {self.name} has shape {found}, not ({count},).",
+                "Write into a shard, and do not replace it by an array of another shape.",
+            )
+        return self
+
+
 class Share:
     """`shard` is this rank's stretch of the flattened array."""
 
-    __slots__ = ("shard", "parameter")
+    __slots__ = ("parameter", "shard")
 
     def __init__(self, shard: Any, parameter: Parameter) -> None:
-        self.shard, self.parameter = shard, parameter
-
-
-def _checked(parameter: Parameter, found: tuple[int, ...]) -> Parameter:
-    ranks = world()
-    if found != (count := share(math.prod(parameter.shape), ranks.rank, ranks.size),):
-        raise RefcompError(
-            f"The shard of {parameter.name} has shape {found}, not ({count},). So rc.vmap or "
-            "rc.scan has gone along its elements, or has stacked several.",
-            "To scan or map over a sharded array, gather it with np.asarray.",
-        )
-    return parameter
+        self.parameter, self.shard = parameter, shard
 
 
 def _parameter(tracer: Tracer, x: Instance) -> Parameter:
@@ -59,7 +69,7 @@ def _parameter(tracer: Tracer, x: Instance) -> Parameter:
 def _opened(tracer: Tracer, x: Instance) -> tuple[Traced, Parameter]:
     shard = tracer.attribute(x, "shard")
     sizes = tuple(specialised(tracer.recorder, size) for size in shard.sizes)
-    return shard, _checked(_parameter(tracer, x), sizes)
+    return shard, _parameter(tracer, x).with_shard_of(sizes)
 
 
 def shape_of(x: Share) -> tuple[int, ...]:
@@ -69,13 +79,12 @@ def shape_of(x: Share) -> tuple[int, ...]:
 traced_as(shape_of)(lambda tracer, x: _parameter(tracer, x).shape)
 
 
-def own_part(array: Any) -> Any:
-    size, ranks = int(array.size), world()
-    start = start_of_share(size, ranks.rank, ranks.size)
-    return array.reshape(-1)[start : start + share(size, ranks.rank, ranks.size)]
+def is_differentiated() -> bool:
+    """There the ranks work on their own data, so nothing that is computed stays sharded."""
+    return False
 
 
-traced_as(own_part)(lambda tracer, array: own_part(array))
+traced_as(is_differentiated)(lambda tracer: bool(tracer.differentiating))
 
 
 def is_view_of(x: Any, base: Any) -> bool:
@@ -86,14 +95,54 @@ traced_as(is_view_of)(lambda tracer, x, base: x.kind is Kind.ARRAY and x.storage
 
 
 def gathered(x: Share) -> Any:
-    parameter = _checked(x.parameter, x.shard.shape)
+    parameter = x.parameter.with_shard_of(x.shard.shape)
     op = ops.Collective.of_parameters([parameter.unshard()])
     (flat,) = op.evaluate(to_numpy(x.shard), location=callers_line())
     flat.setflags(write=False)
     return flat.reshape(parameter.shape)
 
 
-traced_as(gathered)(lambda tracer, x: collectives.gathered(tracer, *_opened(tracer, x)))
+@traced_as(gathered)
+def _gathered(tracer: Tracer, x: Instance) -> Traced:
+    shard, parameter = _opened(tracer, x)
+    return collectives.gathered(tracer, parameter.unshard(), shard, parameter.shape)
+
+
+def own_part(array: Any) -> Any:
+    size, ranks = int(array.size), world()
+    start = start_of_share(size, ranks.rank, ranks.size)
+    return array.reshape(-1)[start : start + share(size, ranks.rank, ranks.size)]
+
+
+def common_part(array: Any) -> Any:
+    """`own_part`, of an array that must be the same on all the ranks."""
+    _agree([array])
+    return own_part(array)
+
+
+@traced_as(common_part)
+def _common_part(tracer: Tracer, array: Traced) -> Any:
+    _record_agreement(tracer, "write", [array])
+    return own_part(array)
+
+
+def _agree(given: Sequence[Any]) -> None:
+    """What `passes.agreements` does for a whole block."""
+    if (ranks := world().size) > 1:
+        values = [np.real(x).astype(float) for x in map(np.asarray, given)]
+        sums = np.array([(x.sum(), abs(x).sum()) for x in values]).reshape(1, -1, 2)
+        shapes = ((ranks, len(values), 2),)
+        op = ops.Collective(Pattern.ALL_GATHER, "work on a shard", ("sums",), shapes)
+        (every,) = op.evaluate(sums, location=callers_line())
+        with np.errstate(all="ignore"):
+            is_far = abs(every - every[0]) > every[0, :, 1:] * TOLERANCE
+        for rank in np.flatnonzero((is_far | (np.isnan(every) ^ np.isnan(every[0]))).any((1, 2))):
+            raise ValueError(UNEQUAL.format(rank))
+
+
+def _record_agreement(tracer: Tracer, what: str, given: Sequence[Any]) -> None:
+    terms = [operand(tracer.recorder, x).term for x in given]
+    collectives.record(tracer, ops.Agreed(what, len(terms), world().size), terms, ())
 
 
 def _are_alike(shapes: Sequence[Any], others: Sequence[Any], type_of: Any) -> bool:
@@ -110,54 +159,42 @@ def _is_number(x: Any, cls: type) -> bool:
 
 
 def elementwise(function: Any, operands: Sequence[Any], settings: Any, out: Any = None) -> Any:
-    """`function` of the shares. NotImplemented if it needs the whole arrays, as it does if its
-    numbers differ between the ranks."""
+    """`function` of the shares, or NotImplemented if it needs the whole arrays."""
     shares = [x for x in (out, *operands) if isinstance(x, Share)]
-    others = [x for x in (*operands, *settings.values()) if not isinstance(x, Share)]
-    if any(isinstance(x, Share) for x in settings.values()):
-        return NotImplemented
-    if not _are_alike([_checked(x.parameter, x.shard.shape).shape for x in shares], others, type):
+    others = [*(x for x in operands if not isinstance(x, Share)), *settings.values()]
+    shapes = [x.parameter.with_shard_of(x.shard.shape).shape for x in shares]
+    if not _are_alike(shapes, others, type):
         return NotImplemented
     if any(is_on_device(x.shard) for x in shares):
         raise TypeError("Only a compiled function can compute with shards that are on a GPU.")
+    _agree([x for x in others if _is_number(x, type(x))])
     own = [x.shard if isinstance(x, Share) else x for x in operands]
     if out is not None:
         function(*own, **settings, out=out.shard)
         return out
-    if not _are_common([x for x in others if _is_number(x, type(x))]):
-        return NotImplemented
     return type(shares[0])(function(*own, **settings), shares[0].parameter)
-
-
-def _are_common(numbers: list[Any]) -> bool:
-    if not numbers or world().size == 1:
-        return True
-    label, shape = "arithmetic on a sharded array", (world().size, len(numbers))
-    op = ops.Collective(Pattern.ALL_GATHER, label, ("numbers",), (shape,))
-    (seen,) = op.evaluate(np.array([numbers], complex), location=callers_line())
-    return len({row.tobytes() for row in seen}) == 1
 
 
 @traced_as(elementwise)
 def _elementwise(
     tracer: Tracer, function: Any, operands: Any, settings: Any, out: Any = None
 ) -> Any:
-    is_share = functools.partial(_is_share, tracer)
-    shares = [x for x in (out, *operands) if is_share(x)]
-    others = [x for x in (*operands, *settings.values()) if not is_share(x)]
-    shapes = [_opened(tracer, x)[1].shape for x in shares]
-    if any(map(is_share, settings.values())) or not _are_alike(shapes, others, tracer.type_of):
+    shares = [x for x in (out, *operands) if _is_share(x)]
+    others = [*(x for x in operands if not _is_share(x)), *settings.values()]
+    found = {id(x): _opened(tracer, x) for x in shares}
+    shapes = [parameter.shape for _, parameter in found.values()]
+    if tracer.differentiating or not _are_alike(shapes, others, tracer.type_of):
         return NotImplemented
-    pairs = [_opened(tracer, x) if is_share(x) else (x, None) for x in operands]
+    numbers = [x for x in others if _is_number(x, tracer.type_of(x))]
+    _record_agreement(tracer, getattr(function, "__name__", ""), numbers)
+    own = tuple(found[id(x)][0] if id(x) in found else x for x in operands)
     if out is not None:
-        tracer.call(
-            function, tuple(x for x, _ in pairs), {**settings, "out": _opened(tracer, out)[0]}
-        )
+        tracer.call(function, own, {**settings, "out": found[id(out)][0]})
         return out
-    shard = collectives.elementwise(tracer, function, pairs, settings)
-    fields = {"shard": shard, "parameter": tracer.attribute(shares[0], "parameter")}
+    parameter = tracer.attribute(shares[0], "parameter")
+    fields = {"parameter": parameter, "shard": tracer.call(function, own, settings)}
     return parts.rebuilt(tracer, tracer.type_of(shares[0]), fields)
 
 
-def _is_share(tracer: Tracer, x: Any) -> bool:
+def _is_share(x: Any) -> bool:
     return isinstance(x, Instance) and issubclass(x._class, Share)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import enum
 import functools
 import inspect
+import operator
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
@@ -82,6 +83,7 @@ def call(recorder: Recorder, function: Function, args: tuple[Any, ...], kwargs: 
     if any(isinstance(x, Foreign) for x in leaves((args, kwargs))):
         if (result := recorder.overridden(function, args, kwargs)) is not NotImplemented:
             return result
+        args = with_gathered(args)
     takes_scalars = isinstance(function, np.ufunc) or is_scalar_type(function)
     if takes_scalars and not kwargs and all(map(is_on_host, args)):
         return on_host(function, *args)
@@ -104,6 +106,13 @@ def call(recorder: Recorder, function: Function, args: tuple[Any, ...], kwargs: 
         if error.__traceback__ and error.__traceback__.tb_next is None:
             refuse_arguments(function, args, kwargs, error)
         raise
+
+
+def with_gathered(x: Any) -> Any:
+    if type(x) in (list, tuple):
+        items = [with_gathered(item) for item in x]
+        return x if all(map(operator.is_, items, x)) else type(x)(items)
+    return x if not isinstance(x, Foreign) or (whole := x._gathered()) is None else whole
 
 
 def _unwrapped(x: Any) -> Any:

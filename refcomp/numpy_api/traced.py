@@ -42,6 +42,9 @@ class Foreign:
         """What NumPy should be given: the real thing, for a class such as np.float32."""
         return self
 
+    def _gathered(self) -> Any:
+        """The whole of a sharded array, which does wherever an array would. Otherwise None."""
+
     def _has_operators(self, in_place: bool) -> bool:
         """Whether an array leaves `array + self` to this object."""
         return False
@@ -450,7 +453,9 @@ def operand(recorder: Recorder, x: Any) -> Traced:
         result: Traced = lowerings[np.array](recorder, x)
         return result
     if isinstance(x, Foreign):
-        raise x._not_an_array()
+        if (whole := x._gathered()) is None:
+            raise x._not_an_array()
+        return whole  # type: ignore[no-any-return]
     raise RefcompError(
         f"A {type(x).__name__} cannot be used as an array.", "Pass an array or a number."
     )
@@ -476,6 +481,8 @@ def map_traced(function: Callable[[Traced], Any], x: Any) -> Any:
     if isinstance(x, slice):
         return slice(*map_traced(function, (x.start, x.stop, x.step)))
     if isinstance(x, Foreign):
+        if (whole := x._gathered()) is not None:
+            return function(whole)
         if x._unwrapped() is x:
             raise x._not_an_array()
         return x._unwrapped()

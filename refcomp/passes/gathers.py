@@ -69,13 +69,17 @@ def _ahead_of(node: Node, is_uncertain: bool) -> list[Node]:
     is_uncertain |= isinstance(op, ops.Cond) or (isinstance(op, ops.Loop) and not _is_counted(op))
     graphs = [_lifted(graph, is_uncertain) for graph in op.subgraphs]
     layers = {x.op.layer for g in graphs for x in all_nodes(g.nodes) if type(x.op) is ops.Unshard}
-    ahead: list[Node] = []
+    ahead, stops = list[Node](), list[Node]()
     moved, numbers = dict[Node, int](), dict[Value, int]()  # positions in `ahead`, by use and shard
     for graph in graphs if is_uncertain or len(layers) == 1 else ():
         fixed = op.passed(node.operands, graph)[getattr(op, "carries", 0) :]
         outside, originals = {to: given for given, to in fixed}, _originals(graph)
-        for use in (x for x in graph.nodes if isinstance(x.op, ops.Unshard)):
-            if shard := outside.get(originals.get(use.operands[0], use.operands[0])):
+        for use in (x for x in graph.nodes if isinstance(x.op, ops.Unshard | ops.StopGradient)):
+            shard = outside.get(originals.get(use.operands[0], use.operands[0]))
+            if shard and isinstance(use.op, ops.StopGradient):
+                outside[use.result] = _like(use.result)
+                stops.append(replace(use, operands=(shard,), results=(outside[use.result],)))
+            elif shard:
                 moved[use] = numbers.setdefault(shard, len(ahead))
                 if moved[use] == len(ahead):
                     ahead.append(replace(use, operands=(shard,), results=(_like(use.result),)))
@@ -88,6 +92,7 @@ def _ahead_of(node: Node, is_uncertain: bool) -> list[Node]:
 
     operands = (*node.operands, *(x.result for x in ahead))
     return [
+        *stops,
         *ahead,
         replace(node, op=op.with_subgraphs(*map(given_them, graphs)), operands=operands),
     ]
@@ -140,7 +145,9 @@ def _placed(graph: Graph, with_releases: bool) -> Graph:
         if op.subgraphs and communicates(node):
             inner = (_placed(each, with_releases) for each in op.subgraphs)
             node = replace(node, op=op.with_subgraphs(*inner))
-        elif _gathers_parameters(node) and not with_releases:  # for the uses in hooks
+        elif (
+            isinstance(op, ops.Collective) and op.gathers_parameters and not with_releases
+        ):  # for the uses in hooks
             found = dict(zip((originals.get(x, x) for x in node.operands), node.results))
             at_hand, latest, run = latest | found, found, _Run(0, "")
         defined.update(dict.fromkeys(node.results, len(nodes)))
@@ -151,11 +158,6 @@ def _placed(graph: Graph, with_releases: bool) -> Graph:
         nodes[run.position] = Node(op, *ends, run.uses[0].location)
     graph = _replaced(graph, nodes, values)
     return _with_releases(graph, [run.position for run in runs]) if with_releases else graph
-
-
-def _gathers_parameters(node: Node) -> bool:
-    op = node.op
-    return isinstance(op, ops.Collective) and op.is_of_parameters and op.name == "all_gather"
 
 
 def _nbytes(value: Value) -> int:

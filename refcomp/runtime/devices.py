@@ -6,6 +6,7 @@ Importing this is cheap: the driver loads when the first array goes to the GPU.
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ from refcomp.runtime.cuda.array import DeviceArray, adopt, download, empty, is_f
 from refcomp.runtime.cuda.memory import copy_to_device, copy_to_host
 from refcomp.runtime.xpu import memory as xpu_memory
 from refcomp.runtime.xpu.array import XpuArray
-from refcomp.trees import tree_map
+from refcomp.trees import closed, is_sharded, opened, tree_map
 
 __all__ = [
     "ARRAY_CLASSES",
@@ -42,7 +43,7 @@ def to_device(tree: Any, device: str) -> Any:
     An array that is there already is not copied; on CUDA, be it torch's, CuPy's or JAX's.
     """
     if isinstance(device, str) and device in ARRAY_CLASSES:
-        return tree_map(functools.partial(_on_device, ARRAY_CLASSES[device]), tree)
+        return _moved(functools.partial(_on_device, ARRAY_CLASSES[device]), tree)
     if device == "cpu":
         return to_numpy(tree)
     raise RefcompError(
@@ -53,13 +54,22 @@ def to_device(tree: Any, device: str) -> Any:
 
 def to_numpy(tree: Any) -> Any:
     """The tree with its arrays as NumPy's. This waits for the work that computes them."""
-    return tree_map(_on_host, tree)
+    return _moved(_on_host, tree)
 
 
 def synchronize() -> None:
     """Wait for all the work that refcomp has queued on any device."""
     cuda_memory.synchronize()
     xpu_memory.synchronize()
+
+
+def _moved(move: Callable[[Any], Any], tree: Any) -> Any:
+    def moved(x: Any) -> Any:
+        if is_sharded(type(x)) and (found := opened(x)):
+            return closed(found[0], _moved(move, found[1]), found[2])
+        return move(x)
+
+    return tree_map(moved, tree)
 
 
 def _on_device(kind: type[DeviceArray], leaf: Any) -> Any:

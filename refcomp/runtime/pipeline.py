@@ -11,6 +11,7 @@ from refcomp.errors import RefcompError
 from refcomp.events import is_logged, log, stage
 from refcomp.ir.graph import Graph, Value
 from refcomp.ir.verifier import verify
+from refcomp.passes.agreements import check_agreements
 from refcomp.passes.freeze import freeze
 from refcomp.passes.functionalize import functionalize
 from refcomp.passes.gathers import place_gathers
@@ -70,7 +71,7 @@ def functional_stages(captured: Capture) -> dict[str, Graph]:
         verify(captured.graph, functional=False)
         verify(functional := functionalize(captured.graph, captured.shared))
     with stage("simplify"):
-        plain = place_gathers(remove_markers(functional))
+        plain = check_agreements(place_gathers(remove_markers(functional)))
         verify(simplified := simplify(freeze(plain, captured.frozen)))
     return {"captured": captured.graph, "functional": functional, "simplified": simplified}
 

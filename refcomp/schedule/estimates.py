@@ -27,6 +27,8 @@ _CHEAP |= {np.floor, np.ceil, np.trunc, np.rint, np.copysign}
 MAX_OPERATIONS = 300
 # Coordinates, colours and the like: an axis this short is written out rather than looped over.
 TINY_AXIS = 4
+# Holding on to a bias costs less than storing what it is added to.
+_SMALL_PARAMETER = 8192
 
 
 def operation_cost(op: ops.Pointwise) -> int:
@@ -57,6 +59,7 @@ class Estimates:
         for position, node in enumerate(graph.nodes):
             for value in values_overwritten(node):
                 self._overwritten.setdefault(value, position)
+        self._overwritten |= _given_up(graph)
         for node in graph.nodes:
             if node.results and not isinstance(node.op, ops.Control | ops.Bind):
                 self._estimate(node)
@@ -94,6 +97,23 @@ class Estimates:
         else:
             self.reduces.add(node.result)
         return cost
+
+
+def _given_up(graph: Graph) -> dict[Value, int]:
+    """For a gathered parameter, the first gather after its last use. Fused past that, a sum over
+    the layers would hold all of them."""
+    found: dict[Value, int] = {}
+    gathers = [
+        x for x in graph.nodes if isinstance(x.op, ops.Collective) and x.op.gathers_parameters
+    ]
+    if gathers:
+        bases, later, is_gather = base_values(graph), len(graph.nodes), set(gathers)
+        large = {x for node in gathers for x in node.results if elements(x) > _SMALL_PARAMETER}
+        for position, node in reversed(list(enumerate(graph.nodes))):
+            for value in large.intersection(bases.get(x, x) for x in values_read(node)):
+                found.setdefault(value, later)
+            later = position if node in is_gather else later
+    return found
 
 
 def must_be_stored(graph: Graph) -> dict[Value, str]:

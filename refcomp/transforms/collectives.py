@@ -58,7 +58,7 @@ class Gathered:
     """The partition may differ between the ranks, so it must not add a gather or move one."""
 
     again: set[Value] = field(default_factory=set)  # what the backward pass gathers for itself
-    derived: set[Value] = field(default_factory=set)  # as large as those, and from them alone
+    derived: set[Value] = field(default_factory=set)  # arrays that follow from those alone
     stranded: set[Value] = field(default_factory=set)  # needed before its parameters are back
 
     @staticmethod
@@ -87,10 +87,13 @@ class Gathered:
                 repeated = (x for x in node.results if x not in found.stranded)
                 soonest = min((needed.get(x, math.inf) for x in repeated), default=math.inf)
                 needed.update({x: min(needed.get(x, math.inf), soonest) for x in node.operands})
-        for node in (x for x in forward.nodes if isinstance(x.op, ops.Pointwise | ops.View)):
-            arrays = [x for x in node.operands if bases.get(x, x).shape]
-            if arrays and all(x in found.again or x in found.derived for x in arrays):
-                found.derived.update({node.result} - found.stranded)
+        constant: set[Value] = set()
+        for node in (x for x in forward.nodes if not isinstance(x.op, ops.Control | ops.Bind)):
+            arrays = [x for x in node.operands if bases.get(x, x).shape and x not in constant]
+            if not arrays:
+                constant.update(node.results)
+            elif all(x in found.again or x in found.derived for x in arrays):
+                found.derived.update({x for x in node.results if x.shape} - found.stranded)
         return found
 
 

@@ -106,7 +106,7 @@ class Batch:
             return None  # a rule has taken the place of its call
         elif isinstance(node.op, ops.Collective):
             return self.collective(node, node.op)
-        elif isinstance(node.op, ops.Attention | ops.Unshard):
+        elif isinstance(node.op, ops.Attention | ops.Unshard | ops.Agreed):
             if self.differs(*map(Affine.of, node.variables)) or self.batched & {*node.operands}:
                 raise Ragged
         elif is_hooked or isinstance(node.op, ops.Control):

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from refcomp.errors import RefcompError
-from refcomp.world.launcher import hydra_socket, launch
+from refcomp.world.launcher import hydra_socket, is_child_of_a_rank, launch
 
 _JOIN_SECONDS = 600
 # The launcher drops what it has not yet passed on when a job ends.
@@ -24,7 +24,7 @@ _rank = 0
 
 def guard_from_the_start() -> None:
     """Before MPI has started, MPICH's launcher would take an exception for an ordinary end."""
-    if launch().size > 1 and (socket := hydra_socket()) is not None:
+    if launch().size > 1 and not is_child_of_a_rank() and (socket := hydra_socket()) is not None:
         end_the_job_on_errors(launch().rank, lambda: os.write(socket, _ABORT))
 
 

@@ -17,6 +17,7 @@ _VARIABLES = (
     ),
     ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", None),
 )
+_CLAIM = "_REFCOMP_RANK"
 
 
 class Launch(NamedTuple):
@@ -34,8 +35,18 @@ def launch() -> Launch:
     return Launch()
 
 
+def is_child_of_a_rank() -> bool:
+    """Such a process inherits the variables. The first one to ask is the rank, and says so."""
+    if (own := launch()).size == 1:
+        return False
+    place, _, process = os.environ.get(_CLAIM, "").partition(" is ")
+    if place != str(own):
+        os.environ[_CLAIM] = f"{own} is {os.getpid()}"
+    return place == str(own) and process != str(os.getpid())
+
+
 def hydra_socket() -> int | None:
-    """The line to MPICH's launcher. A child of a rank has the variables, but not the socket."""
+    """The line to MPICH's launcher."""
     try:
         descriptor = int(os.environ["PMI_FD"])
         is_socket = stat.S_ISSOCK(os.fstat(descriptor).st_mode)

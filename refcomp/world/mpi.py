@@ -21,7 +21,7 @@ from typing import Any
 import numpy as np
 
 from refcomp.errors import RefcompError
-from refcomp.world import Arrays, Finish, World, faults
+from refcomp.world import Arrays, Finish, World, faults, no_rank
 from refcomp.world.exchange import DIGEST_BYTES, LEAVING, Exchange, Part, Pattern, disagreement
 from refcomp.world.launcher import launch
 
@@ -101,11 +101,7 @@ class Ranks(World):
         self, exchange: Exchange, sources: Arrays, targets: Arrays, keeper: object = None
     ) -> Finish:
         if os.getpid() != self._process or self._mpi.Is_finalized():
-            raise RefcompError(
-                "This process is no rank: it was forked from one, or MPI has been finalised.",
-                "Make collectives, and use sharded arrays, in the process that mpiexec started.",
-                exchange.location,
-            )
+            raise no_rank(exchange)
         transfer = _Transfer(
             exchange, sources, targets, keeper, bytearray(DIGEST_BYTES * self.size)
         )
@@ -117,9 +113,6 @@ class Ranks(World):
         if self._has_thread and not transfer.is_done:
             self._has_work.set()
         return functools.partial(self._wait, transfer)
-
-    def agree(self, exchange: Exchange) -> None:
-        self.start(exchange, (), ())()
 
     def collect(self, thing: Any) -> list[Any]:
         with self._lock:

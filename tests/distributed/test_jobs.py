@@ -19,6 +19,7 @@ ROOT = HERE.parent.parent
 MPIEXEC = shutil.which("mpiexec", path=Path(sys.executable).parent) or shutil.which("mpiexec")
 START = "import os, signal, sys, time\nimport numpy as np\nimport refcomp as rc\n"
 JOINED = START + "dist = rc.distributed\nrank = dist.rank()\n"
+IS_MPICH = MPIEXEC and b"HYDRA" in subprocess.check_output([MPIEXEC, "--version"])
 
 pytest.importorskip("mpi4py")
 pytestmark = pytest.mark.skipif(not MPIEXEC, reason="needs mpiexec")
@@ -138,17 +139,19 @@ def test_the_ranks_of_a_host_divide_its_cores(monkeypatch, tmp_path, own, launch
         assert cores.available(tmp_path) == count
 
 
+@pytest.mark.skipif(not IS_MPICH, reason="Open MPI binds each rank")
 def test_mpiexec_says_how_many_share_the_host(job):
     script = f"{JOINED}from emitters.c import cores\nprint(dist.all_reduce(cores.available()))"
     assert output_of(job(2, script)).split() == [str(max(cores.available(), 2))] * 2
 
 
 STEP = "rc.compile(lambda x: dist.all_reduce(x[np.array([x.size * bad])]))(np.ones(4))"
+DIED = r"rank 1 \(process \d+ .* died" if IS_MPICH else "process rank 1 with PID"
 FAULTS = {
     "exception": ("if bad: 1 / 0", "ZeroDivisionError", "rank 1 has raised ZeroDivisionError"),
     "compiled": (STEP, "rank 1 has raised IndexError"),
-    "killed": ("if bad: os.kill(os.getpid(), signal.SIGKILL)", r"rank 1 \(process \d+ .* died"),
-    "os._exit": ("if bad: os._exit(0)", r"rank 1 \(process \d+ .* died"),
+    "killed": ("if bad: os.kill(os.getpid(), signal.SIGKILL)", DIED),
+    "os._exit": ("if bad: os._exit(0)", DIED),
     "sys.exit": ("if bad: sys.exit()", "rank 1: the end of its program"),
     "shape": (
         "dist.all_gather({'a': np.ones(2), 'b': np.ones((2, 3 + bad))})",
@@ -163,6 +166,10 @@ FAULTS = {
     "parameter": (
         "np.asarray(dist.fully_shard([np.ones(9), np.ones(9)])[bad])",
         r"rank 1: a gather of parameters with shards0\[1\]",
+    ),
+    "branch": (
+        "rc.compile(lambda w, x: abs(w) if x else w)(dist.fully_shard(np.ones(3)), np.array(bad))",
+        "rank 1: the end of its work on shards at line 7",
     ),
     "swallowed": (
         "try: dist.all_reduce(np.ones(1, 'f' if bad else 'i'))\nexcept Exception: sys.exit()",
@@ -184,6 +191,7 @@ def test_a_fault_ends_the_job_and_names_the_rank(job, fault):
     ("code", "message"),
     [("1 / 0", "rank 1 has raised ZeroDivisionError"), ("sys.exit()", "rank 0 has waited 5 s")],
 )
+@pytest.mark.skipif(not IS_MPICH, reason="other launchers report this themselves")
 def test_a_rank_that_never_joins(job, code, message):
     script = f"{START}if os.environ['PMI_RANK'] == '1': {code}\nrc.distributed.rank()"
     done = job(2, script, REFCOMP_JOIN_SECONDS="60" if "raised" in message else "5")
@@ -195,6 +203,26 @@ def test_a_job_without_mpi4py_does_not_run_as_several_worlds_of_one(job):
     assert (
         done.returncode != 0 and "Install the mpi extra" in done.stderr and "1" != done.stdout[:1]
     )
+
+
+def test_a_rank_may_spawn_workers_that_import_its_program(job):
+    script = f"""{JOINED}
+import multiprocessing
+
+
+def work():
+    try:
+        dist.all_reduce(1.0)
+    except rc.RefcompError as error:
+        return dist.rank() if "is no rank" in str(error) else None
+
+
+if __name__ == "__main__":
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        assert pool.apply(work) == rank
+    print(dist.all_reduce(1))
+"""
+    assert output_of(job(2, script)).count("2") == 2
 
 
 def test_ranks_may_fork_use_mpi4py_and_end_at_different_times(job):

@@ -1,6 +1,7 @@
 import copy
 import dataclasses
 import pickle
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -103,9 +104,51 @@ def with_a_tangent(model, x):
     return rc.jvp(lambda x: plain(model, x), (x,), (x,))[1]
 
 
+def with_scratch_like_a_parameter(model, x):
+    state, mask = np.zeros_like(model[0]["b"]), model[1]["w"].copy()
+    state += np.tanh(x[0] @ model[0]["w"])
+    mask *= x[1]
+    return np.sum(state @ mask) + np.sum(x @ rc.stop_gradient(model[2]["w"] * x.mean()))
+
+
+def with_a_branch_of_its_own(model, x):
+    w = np.asarray(model[0]["w"])
+    if len(x) + x[0, 0] * 0 > 2:
+        w = w * 2 + rc.stop_gradient(model[1])["b"]
+    return np.sum(np.sin(x @ rc.checkpoint(lambda w: w * x.mean())(w)))
+
+
+def in_a_short_python_loop(model, x):
+    for _ in range(x.shape[1] - 5):  # a number on one rank, and a symbol on the next
+        x = layer(model[1], layer(model[0], x)) / 2
+    return plain(model, x)
+
+
+def along_its_rows(model, x):
+    _, ys = rc.scan(lambda carry, row: (carry + row, carry * x[0]), model[1]["b"], model[0]["w"])
+    return np.sum(np.sin(ys + rc.vmap(lambda row, b: row * b, (0, None))(*model[2].values())))
+
+
+@rc.custom_op
+def scaled(x, w):
+    return x * w
+
+
+scaled.def_shape(lambda x, w: x)
+scaled.def_vjp(lambda inputs, _, g: (g * inputs[1], np.sum(g * inputs[0], axis=0)))
+
+
+def wherever_an_array_would_do(model, x):
+    y = scaled(x.dot(model[0]["w"]), model[1]["b"])
+    y[0] = model[0]["b"]
+    return np.sum(np.sin(y[:2] * np.array([model[1]["b"], model[2]["b"]])))
+
+
 LOSSES = [plain, each_checkpointed, two_checkpointed, tied, held_whole, hooked, in_a_counted_loop]
 LOSSES += [for_as_long_as_the_data_says, batched, with_local_numbers, of_no_use_on_one_rank]
-LOSSES += [with_a_frozen_layer, second_order, with_a_tangent]
+LOSSES += [with_a_frozen_layer, second_order, with_a_tangent, with_scratch_like_a_parameter]
+LOSSES += [with_a_branch_of_its_own, in_a_short_python_loop, along_its_rows]
+LOSSES += [wherever_an_array_would_do]
 
 
 def summed_over_ranks(loss):
@@ -156,7 +199,7 @@ def test_a_pullback_holds_no_gathered_parameter_and_each_shard_once():
     expected = rc.vjp(loss, model)[1](float(SIZE))[0]
     _, pullback = rc.vjp(loss, sharded := dist.fully_shard(model))
     assert pullback.saved_bytes < 50 * 50 * 4
-    shards = [x for x in pullback.saved if any(x is y for y in tree_leaves(sharded))]
+    shards = [x for x in pullback.saved if any(x is y.shard for y in tree_leaves(sharded))]
     assert len(shards) == len({id(x) for x in shards}) == 6
     found = dist.unshard(pullback(1.0)[0])
     tree_map(lambda x, y: np.testing.assert_allclose(x, y, rtol=1e-5, atol=1e-6), found, expected)
@@ -171,6 +214,29 @@ def peak_bytes(loss, depth, rows, **options):
 @pytest.mark.parametrize("budget", [0, 1])
 def test_a_few_layers_are_whole_at_a_time(loss, budget):
     assert peak_bytes(loss, 12, 2, activation_memory_budget=budget) < 5 * 128 * 128 * 8
+
+
+def decayed(model, x):
+    return plain(model, x) + sum(np.sum(p["w"] ** 2) for p in model)
+
+
+def normalised(model, x):
+    for p in model:
+        x = np.tanh(x @ np.tril(p["w"] / np.linalg.norm(p["w"], axis=0)))
+    return np.sum(x)
+
+
+@pytest.mark.parametrize("loss", [decayed, rc.grad(normalised)])
+def test_what_is_computed_from_a_layer_does_not_hold_on_to_it(loss):
+    assert peak_bytes(loss, 16, 2) < 7 * 128 * 128 * 8
+
+
+def test_a_hook_on_a_parameter_is_given_the_whole_sum():
+    def loss(model, x):
+        return plain([rc.on_grad(model[0], lambda g: g.T - g.mean()), *model[1:]], x)
+
+    found = rc.compile(rc.grad(loss), backend="numpy")(dist.fully_shard(new_model()), rows_of(RANK))
+    tree_map(close, dist.unshard(found), summed_over_ranks(loss))
 
 
 def test_the_budget_still_saves_activations():
@@ -194,17 +260,28 @@ def adam(model, gradients, means, rate):
     for p, g, m in zip(model, gradients, means):
         for name in p:
             m[name] += 0.1 * (np.clip(g[name], -1, 1) ** 2 - m[name])
-            p[name] -= rate * g[name] / (np.sqrt(m[name]) + 1e-3)
+            p[name][:] -= rate * g[name].clip(-3, 3) / (np.sqrt(m[name]) + 1e-3)
 
 
-def test_an_optimiser_sends_nothing(way):
+def test_an_optimiser_sends_only_sums_of_its_numbers(way):
     whole = [new_model(), new_model()[::-1], tree_map(np.zeros_like, new_model())]
     sharded = dist.fully_shard(whole[:2])
     sharded.append([{name: np.zeros_like(w) for name, w in p.items()} for p in sharded[0]])
-    assert not collectives(rc.trace(adam, *sharded, 0.1))
+    assert [names for *_, names in collectives(rc.trace(adam, *sharded, 0.1))] == [("sums",)]
     adam(*whole, 0.1)
     way(adam)(*sharded, 0.1)
     tree_map(close, dist.unshard(sharded), whole)
+
+
+def test_tree_map_sees_whole_arrays_and_a_gradient_can_be_clipped_in_a_branch(way):
+    def f(w, x):
+        g = rc.grad(lambda w: np.sum(np.sin(w)) / (SIZE if isinstance(w, dist.Sharded) else 1))(w)
+        if x > 0:
+            g = g / x
+        return tree_map(lambda y: y / np.linalg.norm(y), [g + 1])
+
+    whole, x = of_rank(0, (3, 3)), np.float64(2)
+    close(dist.unshard(way(f)(dist.fully_shard(whole), x)), f(whole, x))
 
 
 def test_training_in_a_compiled_loop_that_replaces_its_parameters():
@@ -245,7 +322,7 @@ USES = [
     lambda w: (w + np.arange(5), np.arange(3.0) @ w, w @ w.T, w[0] * w, w + [1, 2, 3, 4, 5]),
     lambda w: (np.concatenate([w, w]), np.einsum("ij->j", w), np.where(w > 0)[0], w[w > 0]),
     lambda w: (np.where(w > 0, w, 0), -abs(w), np.round(w, 1), np.full_like(w, 2), divmod(w, 2)),
-    lambda w: (w * (RANK + 2), np.sum(w * np.float64(RANK) + 1), [row * 2 for row in w]),
+    lambda w: (np.asarray(w) * RANK, np.sum(w * np.float64(3) + 1), [row * 2 for row in w]),
     lambda w: (w.astype("f4"), np.ones_like(w, dtype=int), np.add.reduce(w), w.clip(0, 1)),
 ]
 
@@ -277,25 +354,27 @@ def test_it_is_written_as_the_whole_array(way):
     close(dist.unshard(w), whole)
 
 
-def test_a_computed_array_that_a_loop_reads_and_writes():
-    def f(w, x, turns):
-        scaled, total = w * x[0], 0.0
-        w = w * 2
-        for _ in range(turns):
-            total += np.sum(w)
-            w += 1
-        return total + np.sum(scaled)
+def added_to_scratch(w, x):
+    scratch = np.zeros_like(w)
+    scratch += x
+    return scratch
 
-    def g(w, x, turns):
-        scaled = w * x[0]
-        for _ in range(turns):
-            x = np.tanh(scaled @ x)
-        return x
 
-    whole, x = of_rank(0, (3, 3)), of_rank(RANK, (3,))
-    for each in (f, g):
-        compiled = rc.compile(each, dynamic=True, backend="numpy")
-        close(compiled(dist.fully_shard(whole), x, 1000), each(whole, x, 1000))
+@pytest.mark.skipif(SIZE == 1, reason="needs another rank")
+@pytest.mark.parametrize("f", [added_to_scratch, lambda w, x: w * x[0], lambda w, x: w + RANK])
+def test_values_that_differ_between_the_ranks_are_refused(way, f):
+    with pytest.raises(ValueError, match=r"Rank [1-9] computes or writes a sharded array"):
+        way(f)(dist.fully_shard(np.ones(4)), of_rank(RANK, (4,)))
+
+
+def test_a_step_can_be_skipped_by_all_the_ranks(way):
+    def f(w, loss):
+        if np.isfinite(dist.all_reduce(loss)):
+            w = w - 1
+        return w * np.nan_to_num(loss * 0) + w
+
+    for loss, expected in ((1.0, 0), (np.nan if RANK == 0 else 1.0, 1)):
+        close(dist.unshard(way(f)(dist.fully_shard(np.ones(4)), np.float64(loss))), [expected] * 4)
 
 
 def test_a_write_that_would_be_lost_is_refused(way):
@@ -359,9 +438,7 @@ def test_it_is_copied_and_pickled_on_its_own_rank():
     ("call", "text"),
     [
         (lambda w: dist.all_reduce({"w": w}), "is given a sharded array"),
-        (lambda w: rc.vmap(lambda row: row @ np.ones(12))(w), "gather it with np.asarray"),
-        (lambda w: rc.vmap(lambda row: row * 2)(w), "gather it with np.asarray"),
-        (lambda w: rc.scan(lambda c, row: (c + row, c), 0.0, w), "gather it with np.asarray"),
+        (lambda w: dist.fully_shard([SimpleNamespace(w=[np.ones(3)])]), "is not a tree"),
         (lambda w: rc.compile(lambda: dist.fully_shard(np.ones(3)))(), "Call it beforehand"),
         (lambda w: dist.fully_shard(np.array(["a"])), "has dtype <U1"),
     ],

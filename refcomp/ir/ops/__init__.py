@@ -2,7 +2,7 @@
 
 from refcomp.ir.ops.attention import Attention, AttentionGradient, Lookup, Number
 from refcomp.ir.ops.calls import Call, Rethrow
-from refcomp.ir.ops.collectives import Collective, Reacquire, Release, Residence, Unshard
+from refcomp.ir.ops.collectives import Agreed, Collective, Reacquire, Release, Residence, Unshard
 from refcomp.ir.ops.control import Bind, Cond, Control, Loop, Opaque
 from refcomp.ir.ops.creation import Constant, Empty, Iota, SizeOf
 from refcomp.ir.ops.effects import Check, Commit, Raise, Write, WriteAt
@@ -48,6 +48,7 @@ __all__ = [
     "Call",
     "Cast",
     "Check",
+    "Agreed",
     "Collective",
     "Reacquire",
     "Release",

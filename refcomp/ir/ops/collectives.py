@@ -40,6 +40,10 @@ class Collective(Opaque):
         return Collective(Pattern.ALL_GATHER, label, names, shapes, is_of_parameters=True)
 
     @property
+    def gathers_parameters(self) -> bool:
+        return self.is_of_parameters and self.pattern is Pattern.ALL_GATHER
+
+    @property
     def name(self) -> str:
         return self.pattern.value
 
@@ -103,6 +107,37 @@ class Unshard(Opaque):
         return f"unshard({operands[0]})"
 
 
+# Two ranks may round differently, with other sizes or on other processors.
+TOLERANCE = 1e-5
+UNEQUAL = (
+    "Rank {} computes or writes a sharded array with other values than rank 0, so its shares no "
+    "longer make one array. For values of a rank's own, work on np.array(w)."
+)
+
+
+@dataclass(frozen=True)
+class Agreed(Opaque):
+    """At each piece of work on shards: every rank must do it, with equal operands.
+
+    `passes.agreements` makes one check of many.
+    """
+
+    what: str
+    count: int
+    ranks: int
+
+    @property
+    def has_effect(self) -> bool:
+        return True
+
+    @property
+    def own_operands(self) -> int:
+        return self.count
+
+    def evaluate(self, *operands: Any) -> list[Any]:
+        return []
+
+
 class Residence(Effect):
     """A note for the gradient on where gathered parameters are at hand. It does nothing."""
 
@@ -128,4 +163,4 @@ def communicates(node: Node) -> bool:
     if not (isinstance(op := node.op, Control) and op.has_effect):
         return False
     inner = (each for graph in op.subgraphs for each in graph.nodes)
-    return isinstance(op, Collective | Unshard) or any(map(communicates, inner))
+    return isinstance(op, Collective | Unshard | Agreed) or any(map(communicates, inner))
