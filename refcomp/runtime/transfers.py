@@ -44,6 +44,7 @@ class _Plan(NamedTuple):
     exchange: Exchange
     sources: list[Array]  # on a device, only their addresses and sizes mean anything
     targets: list[Array]
+    addresses: tuple[tuple[int, ...], ...]  # of each of the two
 
 
 class _Starter:
@@ -62,18 +63,19 @@ class _Starter:
             first = address + number(place.layout.offset) * dtype.itemsize - FIRST_ADDRESS
             arrays.append(np.ndarray(count, dtype, _EVERYWHERE, first if count else 0))
         exchange = map_sizes(step.op, number).exchange([x.dtype for x in arrays], step.location)
-        return _Plan(exchange, arrays[:half], arrays[half:])
+        addresses = tuple(map(_address, arrays))
+        return _Plan(exchange, arrays[:half], arrays[half:], (addresses[:half], addresses[half:]))
 
     def __call__(
         self, numbers: Sequence[int], pending: list[Any], space: AddressSpace | None = None
     ) -> None:
-        exchange, *sides = plan = self._plan(*numbers[: self._count])
+        exchange, sources, targets, addresses = self._plan(*numbers[: self._count])
         finish = None
         if self._engine:
-            finish = self._engine(exchange, *(list(map(_address, side)) for side in sides))
+            finish = self._engine(exchange, *addresses)
         elif space is not None and not self._may_be_freed:
-            finish = world().start(*plan, keeper=space)
-        pending.append((exchange.pattern, finish or self._on_copies(*plan)))
+            finish = world().start(exchange, sources, targets, keeper=space)
+        pending.append((exchange.pattern, finish or self._on_copies(exchange, sources, targets)))
 
     def _on_copies(self, exchange: Exchange, *sides: list[Array]) -> Finish:
         sources, targets = ([np.empty(x.size, x.dtype) for x in side] for side in sides)

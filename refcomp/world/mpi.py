@@ -18,20 +18,17 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
-
 from refcomp.errors import RefcompError
 from refcomp.world import Arrays, Finish, World, faults, no_rank
-from refcomp.world.exchange import DIGEST_BYTES, LEAVING, Exchange, Part, Pattern, disagreement
+from refcomp.world.exchange import DIGEST_BYTES, LEAVING, Exchange, disagreement
 from refcomp.world.launcher import launch
+from refcomp.world.sending import Send, senders
 
 _POLL_SECONDS = 0.001  # of the thread, each of whose turns interrupts the program
 # A rank that has waited this long for the others to arrive sleeps between looks.
 _SPIN_SECONDS, _NAP_SECONDS = 0.005, 0.0002
 
-_MOST_PLANS = 4096
-
-Send = Callable[[Any, Any, Any], Any]  # from a transfer, a source and a target to a request
+_MOST_PLANS = 1024
 
 
 def join() -> World:
@@ -68,7 +65,7 @@ class _Transfer:
     keeper: object
     digests: bytearray
     requests: list[Any] = field(default_factory=list)
-    widened: list[tuple[Any, Any]] = field(default_factory=list)  # each target, and its stand-in
+    later: list[Callable[[], None]] = field(default_factory=list)
     is_sent: bool = False
     is_done: bool = False
 
@@ -152,8 +149,8 @@ class Ranks(World):
                         return
                     self._send(transfer)
                 if are_complete(transfer.requests):
-                    for target, wide in transfer.widened:
-                        target[...] = wide
+                    for finish in transfer.later:
+                        finish()
                     self._transfers.remove(transfer)
                     transfer.is_done = True
             except RefcompError as error:
@@ -172,50 +169,12 @@ class Ranks(World):
             line = f", at {exchange.location}" if exchange.location else ""
             raise disagreement(self._data.allgather((exchange.terms, line)), exchange.location)
         if (plan := self._plans.get(exchange.digest)) is None:
-            plan = [self._sender(exchange, part) for part in exchange.parts]
+            plan = senders(exchange, self._mpi, self._data)
             self._plans = {} if len(self._plans) > _MOST_PLANS else self._plans
             self._plans[exchange.digest] = plan
-        triples = zip(plan, transfer.sources, transfer.targets)
-        transfer.requests = [send(transfer, source, target) for send, source, target in triples]
+        given = transfer.sources, transfer.targets, transfer.later
+        transfer.requests = [send(*given) for send in plan]
         transfer.is_sent = True
-
-    def _sender(self, exchange: Exchange, part: Part) -> Send:
-        if part.dtype.itemsize != 2 or part.dtype.kind in "iu":
-            return self._plain_sender(exchange, part, part.dtype.char)
-        if exchange.pattern in (Pattern.ALL_GATHER, Pattern.BROADCAST):
-            bits = self._plain_sender(exchange, part, "H")
-            return lambda transfer, *arrays: bits(transfer, *(x.view("H") for x in arrays))
-        floats = self._plain_sender(exchange, part, "f")
-
-        def widened(transfer: _Transfer, source: Any, target: Any) -> Any:
-            """MPI has no floats of 16 bits."""
-            transfer.widened.append((target, wide := np.empty(target.size, "f")))
-            transfer.sources = [*transfer.sources, source := source.astype("f")]
-            return floats(transfer, source, wide)
-
-        return widened
-
-    def _plain_sender(self, exchange: Exchange, part: Part, code: str) -> Send:
-        """The forms for equal shares take half the time of the others."""
-        ranks, kind = self._data, self._mpi.Datatype.fromcode(code)
-
-        def broadcast(_: _Transfer, source: Any, target: Any) -> Any:
-            if self.rank == exchange.root:
-                target[...] = source
-            return ranks.Ibcast([target, kind], exchange.root)
-
-        if exchange.pattern is Pattern.BROADCAST:
-            return broadcast
-        if exchange.pattern is Pattern.ALL_REDUCE:
-            return lambda _, x, y: ranks.Iallreduce([x, kind], [y, kind])
-        counts, starts = part.shares(self.size)
-        if exchange.pattern is Pattern.ALL_GATHER:
-            if counts[0] == counts[-1]:
-                return lambda _, x, y: ranks.Iallgather([x, kind], [y, kind])
-            return lambda _, x, y: ranks.Iallgatherv([x, kind], [y, counts, starts, kind])
-        if counts[0] == counts[-1]:
-            return lambda _, x, y: ranks.Ireduce_scatter_block([x, kind], [y, kind])
-        return lambda _, x, y: ranks.Ireduce_scatter([x, kind], [y, kind], counts)
 
     def _leave(self) -> None:
         if os.getpid() == self._process and not self._mpi.Is_finalized():

@@ -1,4 +1,5 @@
 import time
+from functools import partial
 
 import ml_dtypes
 import numpy as np
@@ -73,6 +74,18 @@ def test_every_dtype_is_kept(way):
         expected = total, stack.ravel(), np.array_split(total, SIZE)[RANK], stack[0]
         for x, y in zip(found, expected):
             np.testing.assert_array_equal(x, y, strict=True)
+
+
+@pytest.mark.parametrize("dtype", ["f2", "f8"])
+def test_small_and_large_arrays_of_one_tree(dtype):
+    shapes = (5, 2), (0,), (3001, 2), (1,), (7,)
+    own, stacks = ([f(shape, dtype) for shape in shapes] for f in (partial(of_rank, RANK), of_all))
+    found = dist.all_reduce(own), dist.all_gather(own), dist.reduce_scatter(own)
+    for stack, total, whole, part, root in zip(stacks, *found, dist.broadcast(own, LAST)):
+        close(total, stack.sum(0))
+        close(whole, np.concatenate(list(stack)))
+        close(part, np.array_split(stack.sum(0), SIZE)[RANK])
+        close(root, stack[LAST])
 
 
 def test_trees_numbers_and_empty_arrays(way):

@@ -35,10 +35,15 @@ class _UniqueId(ctypes.Structure):
 
 def start(exchange: Exchange, sources: Sequence[int], targets: Sequence[int]) -> Finish | None:
     """None, on all the ranks, if NCCL cannot serve them."""
-    world().agree(replace(exchange, label=f"{exchange.label} on a GPU"))
-    if not (communicator := _communicator()):
-        return None
-    return communicator.queue(list(calls(exchange, sources, targets, world().size)))
+    on_a_gpu, group = _prepared(exchange, tuple(sources), tuple(targets))
+    world().agree(on_a_gpu)
+    return communicator.queue(group) if (communicator := _communicator()) else None
+
+
+@functools.lru_cache(4096)
+def _prepared(exchange: Exchange, *addresses: tuple[int, ...]) -> tuple[Exchange, list[Call]]:
+    group = list(calls(exchange, addresses[0], addresses[1], world().size))
+    return replace(exchange, label=f"{exchange.label} on a GPU"), group
 
 
 def calls(
