@@ -39,8 +39,8 @@ FAULTS = {
     ),
     "writes lost to an error": Fault(
         "refcomp/passes/functionalize.py",
-        "if op.has_effect:\n                        self.commit()",
-        "if op.has_effect:\n                        pass",
+        "ops.Residence):\n                        self.commit()",
+        "ops.Residence):\n                        pass",
     ),
     "views merged whatever their steps": Fault(
         "refcomp/passes/common_subexpressions.py",

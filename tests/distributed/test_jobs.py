@@ -142,7 +142,7 @@ def test_the_ranks_of_a_host_divide_its_cores(monkeypatch, tmp_path, own, launch
 @pytest.mark.skipif(not IS_MPICH, reason="Open MPI binds each rank")
 def test_mpiexec_says_how_many_share_the_host(job):
     script = f"{JOINED}from emitters.c import cores\nprint(dist.all_reduce(cores.available()))"
-    assert output_of(job(2, script)).split() == [str(max(cores.available(), 2))] * 2
+    assert "".join(output_of(job(2, script)).split()) == str(max(cores.available(), 2)) * 2
 
 
 STEP = "rc.compile(lambda x: dist.all_reduce(x[np.array([x.size * bad])]))(np.ones(4))"

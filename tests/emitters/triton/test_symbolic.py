@@ -8,7 +8,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import refcomp as rc
-from emitters.triton import compiler, kernel_family, matmul
+from emitters.triton import compiler, kernel_family, matmul, matmul_plan
 
 
 def whole(*shape, dtype=np.float32):
@@ -145,8 +145,9 @@ def test_large_symbolic_products_use_descriptors(machine, loaded, monkeypatch):
     m, n, k = 2312, 2056, 3640
     if machine.interpreted:
         m, n, k = 264, 136, 200
-        monkeypatch.setattr(matmul, "_DESCRIPTOR_LEAST_WORK", 0)
-        monkeypatch.setattr(matmul, "_MULTIPROCESSORS", 4)
+        monkeypatch.setattr(matmul_plan, "_DESCRIPTOR_LEAST_WORK", 0)
+        for module in (matmul, matmul_plan):
+            monkeypatch.setattr(module, "MULTIPROCESSORS", 4)
     a, b, half = whole(m, k), whole(k, n), ml_dtypes.bfloat16
     found = dynamic(lambda a, b: (a @ b).astype(half))(a.astype(half), b.astype(half))
     assert_array_equal(found.astype(np.float32), (a @ b).astype(half).astype(np.float32))
