@@ -14,7 +14,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from refcomp.errors import RefcompError
-from refcomp.trees import tree_leaves, tree_map, with_wholes
+from refcomp.trees import is_sharded, tree_leaves, tree_map
 
 Function = Callable[..., Any]
 
@@ -46,11 +46,11 @@ def scan(fn: Function, init: Any, xs: Any) -> tuple[Any, Any]:
     Gives the last carry, and the `y`s stacked. If `xs` is empty, `fn` is called once on zeros to
     learn their shapes.
     """
-    xs = tree_map(_unless_none(np.asarray), with_wholes(xs))
+    xs = tree_map(_unless_none(np.asarray), xs)
     length, carry, ys = _length(xs, 0, "rc.scan"), init, []
     for t in range(length):
         carry, y = as_pair(fn(carry, tree_map(_unless_none(lambda x, t=t: x[t]), xs)))
-        ys.append(_copied(with_wholes(y)))
+        ys.append(_copied(y))
     if not length:
         zeros = tree_map(_unless_none(lambda x: np.zeros(x.shape[1:], x.dtype)[()]), xs)
         with np.errstate(all="ignore"):
@@ -69,7 +69,7 @@ def associative_scan(
     becomes one kernel. A "generic" one may do anything, such as multiply matrices.
     """
     require_combine_mode(combine_mode)
-    xs = tree_map(np.asarray, with_wholes(xs))
+    xs = tree_map(np.asarray, xs)
     if not (length := _length(xs, axis, "rc.associative_scan")):
         return tree_map(np.array, xs)
     order = range(length)[:: -1 if reverse else 1]
@@ -140,7 +140,10 @@ def _unless_none(function: Function) -> Function:
 
 
 def _copied(tree: Any) -> Any:
-    return tree_map(lambda x: x.copy() if isinstance(x, np.ndarray) else x, tree)
+    def copied(x: Any) -> Any:
+        return np.array(x) if is_sharded(type(x)) else x.copy() if isinstance(x, np.ndarray) else x
+
+    return tree_map(copied, tree)
 
 
 def _stacked(trees: list[Any], axis: int) -> Any:

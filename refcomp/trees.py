@@ -110,9 +110,8 @@ def tree_map(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
 
 
 def with_children(tree: Any, new: dict[Any, Any], static: Any) -> Any:
-    if (cls := type(tree)) in _registered or not (
-        isinstance(tree, dict) or dataclasses.is_dataclass(cls)
-    ):
+    cls = type(tree)
+    if cls in _registered or not (isinstance(tree, dict) or dataclasses.is_dataclass(cls)):
         return closed(cls, new, static)
     result = copy.copy(tree)  # its class may keep more than can be seen
     for key, child in new.items():
@@ -120,16 +119,6 @@ def with_children(tree: Any, new: dict[Any, Any], static: Any) -> Any:
             result, key, child
         )
     return result
-
-
-def with_wholes(tree: Any) -> Any:
-    """The tree with its sharded arrays gathered."""
-    if is_sharded(type(tree)):
-        return tree.__array__()
-    _, children, static = opened(tree) or (object, {}, None)
-    made = {key: with_wholes(x) for key, x in children.items()}
-    is_same = all(made[key] is x for key, x in children.items())
-    return tree if is_same else with_children(tree, made, static)
 
 
 def tree_leaves(tree: Any) -> list[Any]:

@@ -8,12 +8,11 @@ from typing import TYPE_CHECKING, Any
 from refcomp.capture.objects import Instance
 from refcomp.capture.parts import closed, opened
 from refcomp.ir import ops
-from refcomp.ir.graph import Value
 from refcomp.ir.layout import Layout
 from refcomp.ir.terms import Term, retyped
-from refcomp.ir.types import Type
 from refcomp.numpy_api.traced import Storage, Traced, specialised
 from refcomp.shapes.affine import Shape
+from refcomp.transforms.collectives import added
 
 if TYPE_CHECKING:
     from refcomp.capture.tracer import Tracer
@@ -22,8 +21,7 @@ if TYPE_CHECKING:
 def record(
     tracer: Tracer, op: ops.Opaque, given: Sequence[Term], shapes: Sequence[Shape]
 ) -> list[Term]:
-    results = [Value(Type(x.dtype, shape)) for x, shape in zip(given, shapes)]
-    tracer.recorder.add_node(op, [x.value for x in given], results)
+    results = added(tracer.recorder, op, [x.value for x in given], shapes)
     tracer.sharded_uses += not isinstance(op, ops.Collective)
     return [Term(tracer.recorder, x) for x in results]
 

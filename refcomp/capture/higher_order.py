@@ -41,9 +41,8 @@ class Carry:
 
     def __init__(self, tracer: Tracer, first: Any, *others: Any) -> None:
         self.tracer, self.location = tracer, tracer.line
-        first = (
-            with_wholes(tracer, first) if tracer.differentiating else first
-        )  # as a turn gives it
+        if tracer.differentiating:  # where no turn gives a sharded array
+            first = with_wholes(tracer, first)
         self.scope = Scope(frozenset([_CARRY]), frozenset(), None, None, {_CARRY: first})  # type: ignore[arg-type]
         self.roots = [self.scope, *others]
 

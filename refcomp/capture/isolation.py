@@ -166,9 +166,8 @@ def isolate(
             alias.aliases.discard(x.storage)
     closed_over = list(graph.inputs[len(inputs) :])
     graph = functionalize_block(graph)
-    graph = (
-        check_agreements(place_gathers(graph, with_releases=True)) if is_differentiated else graph
-    )
+    if is_differentiated:
+        graph = check_agreements(place_gathers(graph, with_releases=True))
     graph = simplify(graph, speculates=False)
     return Isolated(tracer, graph, originals, closed_over, result, leaves, escapes, written)
 

@@ -10,9 +10,10 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 from refcomp import trees
+from refcomp.capture.collectives import map_sharded
 from refcomp.capture.intrinsics import INTRINSICS
 from refcomp.distributed import shares
-from refcomp.distributed.modes import Now, Tracing, callers_line, is_on_device
+from refcomp.distributed.modes import callers_line, is_on_device
 from refcomp.distributed.sharded import Sharded, Spread
 from refcomp.distributed.shares import Parameter
 from refcomp.errors import RefcompError
@@ -103,15 +104,11 @@ def _refuse_overlap(pairs: list[tuple[Any, Sharded]]) -> None:
 def unshard(tree: Any) -> Any:
     """The tree with a whole copy of each sharded array, on every rank. Outside a compiled
     function, those are NumPy's."""
-    return Now().mapped(lambda _, x: np.array(x) if isinstance(x, Spread) else x, tree)
+    return trees.tree_map(lambda x: np.array(x) if isinstance(x, Spread) else x, tree)
 
 
 def _unshard(tracer: Any, tree: Any) -> Any:
-    def whole(_: str, x: Any) -> Any:
-        is_sharded = issubclass(tracer.type_of(x), Spread)
-        return tracer.call(tracer.handle(np.array), (x,), {}) if is_sharded else x
-
-    return Tracing(tracer).mapped(whole, tree)
+    return map_sharded(tracer, tree, lambda x: tracer.call(tracer.handle(np.array), (x,), {}))
 
 
 def _fully_shard(tracer: Any, tree: Any) -> Any:

@@ -145,9 +145,8 @@ def _placed(graph: Graph, with_releases: bool) -> Graph:
         if op.subgraphs and communicates(node):
             inner = (_placed(each, with_releases) for each in op.subgraphs)
             node = replace(node, op=op.with_subgraphs(*inner))
-        elif (
-            isinstance(op, ops.Collective) and op.gathers_parameters and not with_releases
-        ):  # for the uses in hooks
+        elif isinstance(op, ops.Collective) and op.gathers_parameters and not with_releases:
+            # A hook's uses can read what the backward pass has gathered.
             found = dict(zip((originals.get(x, x) for x in node.operands), node.results))
             at_hand, latest, run = latest | found, found, _Run(0, "")
         defined.update(dict.fromkeys(node.results, len(nodes)))

@@ -266,9 +266,7 @@ def _layouts(graph: Graph) -> dict[Value, Layout]:
         elif isinstance(node.op, ops.Call):
             for k, order in node.op.written:
                 asked[node.operands[k]] = Layout.dense(node.operands[k].shape, order)
-        elif isinstance(
-            node.op, ops.Attention | ops.Collective
-        ):  # it gives dense arrays, whatever is asked
+        elif isinstance(node.op, ops.Attention | ops.Collective):  # dense, whatever is asked
             asked = {x: layout for x, layout in asked.items() if x not in node.results}
         elif isinstance(node.op, ops.Loop):
             for first, last in zip(node.operands, node.results):

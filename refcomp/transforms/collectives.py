@@ -38,7 +38,7 @@ def only(op: ops.Collective, positions: Sequence[int], prefix: str) -> ops.Colle
     return replace(op, label=f"{prefix} {op.label}", names=names, shapes=shapes)  # type: ignore[arg-type]
 
 
-def added(builder: Builder, op: ops.Collective, given: Values, shapes: Sequence[Shape]) -> Values:
+def added(builder: Builder, op: ops.Opaque, given: Values, shapes: Sequence[Shape]) -> Values:
     results = [Value(Type(x.dtype, shape)) for x, shape in zip(given, shapes)]
     builder.add_node(op, given, results)
     return results
@@ -64,13 +64,13 @@ class Gathered:
     @staticmethod
     def of(forward: Graph, rest: Graph) -> Gathered:
         found, back, needed = Gathered(), dict[Value, int](), dict[Value, float]()
+        if not any(isinstance(node.op, ops.Release) for node in forward.nodes):
+            return found
         for position, node in reversed(list(enumerate(rest.nodes))):
             if isinstance(node.op, ops.Reacquire):
                 back.update(dict.fromkeys(node.operands[:1], position))
             else:
                 needed.update(dict.fromkeys(node.operands, position))
-        if not back:
-            return found
         bases, made_by = base_values(forward), producers(forward)
         places = {node: k for k, node in enumerate(forward.nodes)}
         for node in reversed(forward.nodes):

@@ -86,10 +86,8 @@ class _Forward:
         self.builder.nodes.append(node)
         if chosen := collectives.differentiated(node, self.tangents):
             given = [self.tangent(node.operands[k]).value for k in chosen]
-            results, op = (
-                [node.results[k] for k in chosen],
-                collectives.only(op, chosen, "the tangent of"),
-            )
+            results = [node.results[k] for k in chosen]
+            op = collectives.only(op, chosen, "the tangent of")
             found = collectives.added(self.builder, op, given, [x.shape for x in results])
             self.tangents.update(zip(results, found))
 

@@ -284,6 +284,19 @@ def test_tree_map_sees_whole_arrays_and_a_gradient_can_be_clipped_in_a_branch(wa
     close(dist.unshard(way(f)(dist.fully_shard(whole), x)), f(whole, x))
 
 
+def test_a_scan_goes_along_the_whole_array_and_keeps_each_turns_value(way):
+    def f(w, total):
+        def turn(total, row):
+            total += row
+            return total, total
+
+        return rc.scan(turn, total, w)[1], rc.associative_scan(np.add, w)
+
+    whole = of_rank(0, (3, 5))
+    found = way(f)(*dist.fully_shard([whole, np.zeros(5)]))
+    tree_map(close, found, (whole.cumsum(0),) * 2)
+
+
 def test_training_in_a_compiled_loop_that_replaces_its_parameters():
     def train(model, x, steps, scale):
         for _ in range(steps):
