@@ -33,7 +33,8 @@ def fully_shard(tree: Any) -> Any:
     made: dict[int, tuple[Any, Sharded]] = {}
 
     def shared_out(x: Any, name: str, layer: str) -> Any:
-        if isinstance(x, np.ndarray | np.inexact) or is_on_device(x):
+        x = np.asarray(x) if isinstance(x, np.inexact) else x  # a scalar met twice is not tied
+        if isinstance(x, np.ndarray) or is_on_device(x):
             if id(x) not in made:
                 made[id(x)] = x, Sharded(_shard_of(x, name), Parameter(name, layer, tuple(x.shape)))
             return made[id(x)][1]
@@ -72,7 +73,7 @@ def _reaches_an_array(x: Any, seen: set[int]) -> bool:
 
 
 def _shard_of(x: Any, name: str) -> Any:
-    array = to_numpy(x := np.asarray(x) if isinstance(x, np.generic) else x)
+    array = to_numpy(x)
     if type(array) is not np.ndarray or not is_supported(array.dtype):
         what = f"has dtype {array.dtype}" if type(array) is np.ndarray else "is of a subclass"
         raise RefcompError(

@@ -438,6 +438,12 @@ def test_tied_parameters_stay_one_and_views_of_them_are_refused():
         dist.fully_shard({"in": w, "out": w.T})
 
 
+def test_a_scalar_that_is_in_the_tree_twice_is_two_parameters():
+    tree = dist.fully_shard(dict.fromkeys("ab", np.float64(1)))
+    tree["a"] -= 1
+    assert dist.unshard(tree) == {"a": 0, "b": 1}
+
+
 def test_it_is_copied_and_pickled_on_its_own_rank():
     w = dist.fully_shard(whole := of_rank(0, (6, 2)))
     for twin in (copy.deepcopy(w), pickle.loads(pickle.dumps(w))):
