@@ -121,7 +121,7 @@ def _parser() -> argparse.ArgumentParser:
     mix = "how often each kind of program is drawn (16 3 1)"
     add("--mix", type=float, nargs=3, default=(16, 3, 1), metavar=KINDS, help=mix)
     add("--every-pass", action="store_true", help="judge each pass even if the emitter is right")
-    add("--extend", action="store_true", help="add custom ops, wrappers, kernels, state and draws")
+    add("--extend", action="store_true", help="add ops, wrappers, collectives, state and draws")
     add("--save", type=Path, metavar="FOLDER", help="write failing scripts here, not to the screen")
     add("--no-shrink", action="store_true", help="give failing programs as they were drawn")
     add("--max-elements", type=int, default=DEFAULT_MAX_ELEMENTS, metavar="E", help="in one array")

@@ -1,4 +1,4 @@
-"""Puts the user's own code into a fuzzed program: ops, wrappers, kernels, state and draws."""
+"""Puts the user's own code into a fuzzed program: ops, wrappers, collectives, state and draws."""
 
 import ast
 from dataclasses import replace
@@ -30,6 +30,13 @@ def is_vector(x):
 
 def through_op(x):
     return op_copy(x) if is_vector(x) else x
+
+def through_ranks(x):
+    # In a world of one, each of these is a copy.
+    if not is_vector(x) or x.dtype == bool:
+        return x
+    ranks = rc.distributed
+    return ranks.broadcast(ranks.all_gather(ranks.reduce_scatter(ranks.all_reduce(x))))
 
 class Wrapped:
     def __init__(self, inner):
@@ -80,7 +87,13 @@ _NO_OPERANDS = (ast.Slice, ast.Constant)
 def with_ops(program: Program, writes: bool = True, kernels: bool = False) -> Program:
     """An op that writes has no gradient, so a program that is differentiated takes no `writes`."""
     tree, random = ast.parse(program.source), Random(program.source)
-    ways = ["through_op", "through_op", "through_wrappers", *["through_kernel"] * kernels]
+    ways = [
+        "through_op",
+        "through_op",
+        "through_wrappers",
+        "through_ranks",
+        *["through_kernel"] * kernels,
+    ]
     for node in tree.body:
         if isinstance(node, ast.FunctionDef) and node.name != "arguments":
             _Rewriter(random, writes, ways).visit(node)
