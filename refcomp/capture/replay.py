@@ -84,7 +84,7 @@ def _refill(real: Any, items: list[Any]) -> None:
 class Keep(Callee):
     """Leaves its arguments, which are the outputs that `statements` need, for `take_kept`."""
 
-    name, is_effectful = "keep_changes", True
+    name, is_effectful, is_checked = "keep_changes", True, False
 
     def __init__(self, statements: tuple[Source, ...]) -> None:
         self.statements = statements

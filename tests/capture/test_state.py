@@ -365,6 +365,17 @@ def errors_keep_earlier_changes():
 
 
 @program()
+def a_last_check_that_repeats_the_one_before():
+    s = space(calls=0, table=np.zeros((2, 6)), at=np.array([1, 2]))
+
+    def f(x):
+        s.calls += 1
+        s.table[:, s.at] += x[0]
+
+    return f, s
+
+
+@program()
 def an_error_that_tracing_meets():
     s = space(x=np.zeros(4))
 
