@@ -182,7 +182,9 @@ def _traced(
         with blaming(rule, callee.name), tracer.changes.barring(f"A rule of {callee.name}"):
             return [new(x.emit(ops.Copy(), x)) for x in run(tracer, formals)]
 
-    inner = isolate(tracer, f"{callee.name}_{rule}", formals, call)
+    # A gradient may be differentiated in turn, by `rc.jvp` or through a pullback. The inline ops
+    # in it must keep their own rules for that.
+    inner = isolate(tracer, f"{callee.name}_{rule}", formals, call, rule == "gradient")
     graph = replace(inner.graph, outputs=inner.graph.outputs[: len(inner.leaves)])
     if inner.closed_over:
         graph = _without_closure(tracer, callee, graph, len(formals), len(node.operands))

@@ -374,6 +374,21 @@ def test_an_inline_op_is_fused_and_has_its_own_gradient(backend, dynamic):
     assert rc.jvp(loss, (x,), (np.ones_like(x),)) == (loss(x), expected.sum())
 
 
+def test_an_inline_op_in_a_rule_keeps_its_own_rule(backend):
+    @rc.custom_op(inline=True)
+    def flipped(x):
+        return np.round(x[::-1] * 2, 3)  # whose own derivative is 0
+
+    flipped.def_vjp(lambda inputs, output, g: flipped(g))
+    x, v = numbers(4), np.array([1.0, 2.0, 3.0, 5.0])
+    tangent = rc.compile(lambda x, v: rc.jvp(flipped, (x,), (v,))[1], backend=backend)
+    assert tangent(x, v).tolist() == [10, 6, 4, 2]
+    rows = rc.compile(rc.vmap(tangent, in_axes=(None, 0)), backend=backend)(x, np.stack([v, -v]))
+    assert rows.tolist() == [[10, 6, 4, 2], [-10, -6, -4, -2]]
+    pullback = rc.vjp(flipped, x)[1]
+    assert rc.grad(lambda g: pullback(g)[0] @ v)(x).tolist() == [10, 6, 4, 2]
+
+
 @pytest.mark.parametrize(
     ("op", "message"),
     [
