@@ -173,7 +173,8 @@ class Ranks(World):
             self._plans = {} if len(self._plans) > _MOST_PLANS else self._plans
             self._plans[exchange.digest] = plan
         given = transfer.sources, transfer.targets, transfer.later
-        transfer.requests = [send(*given) for send in plan]
+        # With no arrays, the ranks were only to agree.
+        transfer.requests = [send(*given) for send in plan] if transfer.sources else []
         transfer.is_sent = True
 
     def _leave(self) -> None:

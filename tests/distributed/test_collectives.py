@@ -8,6 +8,8 @@ from ranks import RANK, SIZE, close, collectives, of_all, of_rank
 
 import refcomp as rc
 from refcomp import distributed as dist
+from refcomp.world import world
+from refcomp.world.exchange import Exchange, Part, Pattern
 
 WAYS = {
     "plain": lambda f: f,
@@ -325,3 +327,10 @@ def test_verify_refuses_and_profile_runs_once():
         rc.compile(overlapped, verify=True)(np.ones(9), np.ones((99, 99)))
     compiled, arguments = rc.compile(overlapped), (np.ones(9), np.ones((99, 99)))
     assert compiled.profile(*arguments).kernels if RANK == 0 else compiled(*arguments)
+
+
+@pytest.mark.parametrize("pattern", Pattern)
+def test_ranks_agree_on_arrays_that_another_engine_sends(pattern):
+    parts = tuple(Part("", np.dtype("f4"), (rows,)) for rows in (3, 5, 9000))
+    world().agree(Exchange(pattern, "for a device", parts))
+    assert dist.all_reduce(np.ones(2)).tolist() == [SIZE, SIZE]
