@@ -229,6 +229,8 @@ def test_ranks_may_fork_use_mpi4py_and_end_at_different_times(job):
     script = f"""{JOINED}
 from mpi4py import MPI
 
+import warnings  # MPI has threads, so from 3.12 on Python warns of the next line
+warnings.filterwarnings("ignore", "This process .* is multi-threaded", DeprecationWarning)
 if not (child := os.fork()):
     try:
         dist.all_reduce(1.0)
