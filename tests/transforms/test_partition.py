@@ -182,3 +182,21 @@ def test_the_exact_solvers_find_the_best(items, room):
     for name, solve in SOLVERS.items():
         assert sum(each.nbytes for each in solve(candidates, room)) <= room
         assert worth(solve(candidates, room)) == best or name == "greedy"
+
+
+def test_a_sum_that_is_computed_again_still_equals_its_saved_maximum(backend):
+    same = rc.custom_op(lambda x: x.copy())  # so that the loop is not run again
+    same.def_shape(lambda x: x)
+    same.def_vjp(lambda inputs, output, g: g)
+
+    def loss(x):
+        sums, z = x.T.sum(1), np.full(16, -np.inf)
+        for _ in range(len(x)):
+            np.maximum.at(z, same(np.arange(64) // 4), sums)
+        return np.sin(z).sum()
+
+    x = np.random.default_rng(0).normal(size=(40, 64))
+    compiled = rc.compile(rc.grad(loss), backend=backend, activation_memory_budget=0)
+    sums = x.sum(0).reshape(-1, 4)
+    expected = np.where(sums == sums.max(1, keepdims=True), np.cos(sums), 0).ravel()
+    np.testing.assert_allclose(compiled(x), np.broadcast_to(expected, x.shape), atol=1e-10)

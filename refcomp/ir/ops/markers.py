@@ -23,6 +23,10 @@ class Again(Copy):
 
     __eq__, __hash__ = object.__eq__, object.__hash__
 
+    def evaluate(self, *operands: Any) -> Any:
+        """In the same order: a sum must round as it did, to equal a maximum that was saved."""
+        return operands[0].copy("K")
+
     def spell(self, *operands: str) -> str:
         return f"again({operands[0]})"
 
